@@ -1,0 +1,68 @@
+//! The value that kubeadm gives a flag when no arg names it.
+
+use std::net::IpAddr;
+use std::sync::LazyLock;
+
+use super::Version;
+use crate::address;
+use crate::args::{self, Beneath, Component, Item};
+use crate::yaml::{Node, Origin};
+
+static ROWS: LazyLock<Vec<Vec<&str>>> = LazyLock::new(|| args::rows(include_str!("defaults.tsv")).collect());
+
+pub struct Defaults<'a> {
+    pub version: Version,
+    pub cluster: &'a Node,
+    /// This node's localAPIEndpoint.
+    pub endpoint: Option<&'a Node>,
+}
+
+impl Defaults<'_> {
+    pub fn of(&self, component: Component, flag: &str) -> Beneath {
+        let applies = |row: &&Vec<&str>| {
+            let (from, to) = row.get(3).and_then(|range| range.split_once('-')).unwrap_or_default();
+            let versions = from.parse().unwrap_or(0)..=to.parse().unwrap_or(u32::MAX);
+            row[1] == flag && row[0] == component.key() && versions.contains(&self.version.0)
+        };
+        match ROWS.iter().find(applies).map(|row| self.fill(row[2])) {
+            None => Beneath::Nothing,
+            Some(None) => Beneath::Unknown,
+            Some(Some(text)) => Beneath::Values(vec![Item { text, origin: Origin::named("kubeadm's default") }]),
+        }
+    }
+
+    fn fill(&self, template: &str) -> Option<String> {
+        let Some((before, rest)) = template.split_once('{') else { return Some(template.to_owned()) };
+        let (name, after) = rest.split_once('}')?;
+        Some(format!("{before}{}{}", self.variable(name)?, self.fill(after)?))
+    }
+
+    fn variable(&self, name: &str) -> Option<String> {
+        let or = |path, default| self.cluster.get_str(path).map(str::to_owned).or_else(|| self.fill(default));
+        let endpoint = |field| self.endpoint.and_then(|endpoint| endpoint.get_str(field));
+        let ip = endpoint("advertiseAddress").and_then(address::ip).filter(|ip| !ip.is_unspecified());
+        match name {
+            "address" => ip.map(|ip| ip.to_string()),
+            "host" => ip.map(address::host),
+            "loopback" => {
+                let is_ipv6 = endpoint("advertiseAddress").and_then(address::ip).as_ref().is_some_and(IpAddr::is_ipv6);
+                Some(if is_ipv6 { "[::1]" } else { "127.0.0.1" }.to_owned())
+            }
+            "port" => Some(endpoint("bindPort").unwrap_or("6443").to_owned()),
+            "certs" => or("certificatesDir", "/etc/kubernetes/pki"),
+            "cluster" => or("clusterName", "kubernetes"),
+            "domain" => or("networking.dnsDomain", "cluster.local"),
+            "services" => or("networking.serviceSubnet", "10.96.0.0/12"),
+            "pods" => or("networking.podSubnet", ""),
+            "etcd-data" => or("etcd.local.dataDir", "/var/lib/etcd"),
+            "etcd-ca" => or("etcd.external.caFile", "{certs}/etcd/ca.crt"),
+            "etcd-cert" => or("etcd.external.certFile", "{certs}/apiserver-etcd-client.crt"),
+            "etcd-key" => or("etcd.external.keyFile", "{certs}/apiserver-etcd-client.key"),
+            "etcd-servers" => match self.cluster.strings("etcd.external.endpoints") {
+                endpoints if endpoints.is_empty() => self.fill("https://{loopback}:2379"),
+                endpoints => Some(endpoints.join(",")),
+            },
+            _ => None,
+        }
+    }
+}

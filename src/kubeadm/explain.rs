@@ -1,0 +1,71 @@
+//! Says where each final value came from and what it overrode, with secrets hidden.
+
+use super::{Intent, Rendered};
+use crate::args::Item;
+use crate::failure::presentable;
+use crate::redact::HIDDEN;
+use crate::yaml::{Node, Value, emit_flow};
+
+/// Whether a flag's or variable's name says that its value is a secret, and not a path to one.
+fn names_a_secret(name: &str) -> bool {
+    let name = name.to_lowercase();
+    ["password", "secret", "token", "header", "access_key"].iter().any(|word| name.ends_with(word))
+}
+
+/// A copy of any layer's document that is fit to show. The content of managed files is hidden too.
+pub fn without_secrets(node: &Node, path: &str) -> Node {
+    let is_named_secret = node.get_str("name").is_some_and(names_a_secret) || path.contains(".extraEnvs");
+    let child = |key: &str, item: &Node| match key {
+        "value" if is_named_secret => Node::text(HIDDEN, &item.origin),
+        _ if item.as_str().is_some() && names_a_secret(key) => Node::text(HIDDEN, &item.origin),
+        _ => without_secrets(item, &format!("{path}.{key}")),
+    };
+    match &node.value {
+        _ if Intent::is_secret(path) || [".files.content", ".staticPodURLHeader"].contains(&path) => {
+            Node::text(HIDDEN, &node.origin)
+        }
+        Value::Map(map) => Node::map(map.iter().map(|(key, item)| (key, child(key, item))), &node.origin),
+        Value::List(items) => Node::list(items.iter().map(|item| without_secrets(item, path)), &node.origin),
+        Value::Text(url) if path.ends_with(".url") || path.starts_with(".request") => {
+            Node::text(url.split('?').next().unwrap_or(url), &node.origin)
+        }
+        _ => node.clone(),
+    }
+}
+
+pub fn explain(rendered: &Rendered) -> String {
+    let mut out = String::new();
+    let mut line = |indent: usize, text: String| out += &format!("{:indent$}{}\n", "", presentable(&text));
+    let patches_kubelet = rendered.document(super::KUBELET).is_none() && !rendered.kubelet.is_null();
+    for document in rendered.documents.iter().chain(patches_kubelet.then_some(&rendered.kubelet)) {
+        line(0, document.get_str("kind").unwrap_or_default().to_owned());
+        without_secrets(document, "").leaves("", &mut |path, node| {
+            if [".apiVersion", ".kind"].contains(&path) || path.contains("xtraArgs") {
+                return;
+            }
+            line(2, format!("{} = {}  ({})", &path[1..], emit_flow(node), node.origin));
+            for old in rendered.overridden.get(&node.origin).into_iter().flatten().rev() {
+                let shown = if node.as_str() == Some(HIDDEN) {
+                    HIDDEN.to_owned()
+                } else {
+                    emit_flow(&without_secrets(old, path))
+                };
+                line(4, format!("overrides {shown}  ({})", old.origin));
+            }
+        });
+    }
+    for (component, flags) in rendered.flags.iter().filter(|(_, flags)| !flags.is_empty()) {
+        line(0, format!("{component} flags"));
+        for flag in flags {
+            let shown = |item: &Item| {
+                format!("{}  ({})", if names_a_secret(&flag.name) { HIDDEN } else { &item.text }, item.origin)
+            };
+            if flag.values.is_empty() {
+                line(2, format!("--{} is removed  ({})", flag.name, flag.origin));
+            }
+            flag.items.iter().for_each(|item| line(2, format!("--{}={}", flag.name, shown(item))));
+            flag.overridden.iter().rev().for_each(|item| line(4, format!("overrides {}", shown(item))));
+        }
+    }
+    out
+}

@@ -1,0 +1,32 @@
+//! Everything the agent knows about kubeadm: its config, its flags and its output. No effects.
+
+mod convert;
+mod defaults;
+pub mod explain;
+mod fields;
+pub mod flags;
+mod group;
+mod intent;
+pub mod output;
+mod patches;
+mod render;
+mod twins;
+mod validate;
+mod version;
+
+pub use intent::{Discovery, Intent, Role};
+pub use patches::Patch;
+pub use render::{Cluster, PATCHES_DIR, Rendered, Target, implied_action, main_kind, render};
+pub use validate::is_token;
+pub use version::Version;
+
+pub const JOIN: &str = "JoinConfiguration";
+pub const INIT: &str = "InitConfiguration";
+pub const CLUSTER: &str = "ClusterConfiguration";
+pub const KUBELET: &str = "KubeletConfiguration";
+pub const KUBE_PROXY: &str = "KubeProxyConfiguration";
+
+pub const V1BETA3: &str = "kubeadm.k8s.io/v1beta3";
+pub const V1BETA4: &str = "kubeadm.k8s.io/v1beta4";
+
+pub const CONTROL_PLANE_ROLE: &str = "node-role.kubernetes.io/control-plane";

@@ -1,0 +1,382 @@
+//! Turns layers into the documents and patches that one kubeadm is given.
+
+use std::collections::BTreeMap;
+
+use indexmap::IndexMap;
+
+use super::defaults::Defaults;
+use super::group::{Group, Leveled, components};
+use super::patches::{self, Patch, PodPatch};
+use super::twins::{self, TAINTS_FIELD, TAINTS_FLAG};
+use super::{
+    CLUSTER, CONTROL_PLANE_ROLE, INIT, JOIN, KUBE_PROXY, KUBELET, V1BETA3, V1BETA4, Version, convert, fields, validate,
+};
+use crate::args::{self, Arg, Beneath, Component, Flag, Item, MergePolicy};
+use crate::config::agent::{self, Action};
+use crate::config::overlay::Overridden;
+use crate::config::{Document, Findings, Layers, Severity};
+use crate::yaml::{Node, Origin, emit_all, suggestion};
+
+pub const PATCHES_DIR: &str = "/var/lib/kubeadm-agent/patches";
+
+pub struct Target<'a> {
+    pub version: Version,
+    /// By default the documents decide.
+    pub action: Option<Action>,
+    pub cluster: Option<&'a Cluster>,
+}
+
+/// What a joining node gets from the cluster. A document is null where it was not read.
+#[derive(Clone, Debug, Default)]
+pub struct Cluster {
+    pub configuration: Node,
+    pub kubelet: Node,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Rendered {
+    pub action: Action,
+    pub documents: Vec<Node>,
+    pub flags: BTreeMap<Component, Vec<Flag>>,
+    pub patches: Vec<Patch>,
+    /// The user's own patches, if ours took their place in `patches.directory`.
+    pub user_patches: Option<String>,
+    /// Values of the cluster's configuration would be lost unless it is rendered again with that.
+    pub needs_cluster: bool,
+    /// The KubeletConfigurations that count, merged. Null if there is none.
+    pub kubelet: Node,
+    /// Those of them that are this node's own, lowest first, as merge patches.
+    pub kubelet_patches: Vec<Node>,
+    pub overridden: Overridden,
+}
+
+impl Rendered {
+    pub fn text(&self) -> String {
+        emit_all(&self.documents)
+    }
+
+    pub fn document(&self, kind: &str) -> Option<&Node> {
+        self.documents.iter().find(|document| document.get_str("kind") == Some(kind))
+    }
+
+    /// The JoinConfiguration of a join, the InitConfiguration of an init.
+    pub fn main_mut(&mut self) -> Option<&mut Node> {
+        let kind = main_kind(self.action);
+        self.documents.iter_mut().find(|document| document.get_str("kind") == Some(kind))
+    }
+
+    pub fn kubelet_flag(&self, name: &str) -> Option<&str> {
+        let flag = self.flags.get(&Component::Kubelet)?.iter().find(|flag| flag.name == name)?;
+        flag.values.last().map(String::as_str)
+    }
+}
+
+pub fn main_kind(action: Action) -> &'static str {
+    if action == Action::Join { JOIN } else { INIT }
+}
+
+/// Always gives a result; it may be used only if `findings` has no error.
+pub fn render(layers: &Layers, target: &Target, findings: &mut Findings) -> Rendered {
+    let action = target.action.unwrap_or_else(|| implied_action(layers));
+    let is_foreign = |document: &&Document| {
+        convert::is_kubeadms(&document.kind) && ![V1BETA3, V1BETA4].contains(&&*document.api_version)
+    };
+    if let Some(foreign) = layers.documents.iter().find(is_foreign) {
+        return unmerged(layers, action, foreign, findings);
+    }
+    let mut documents: Vec<_> = layers.documents.iter().cloned().flat_map(convert::upgrade).collect();
+    documents.iter_mut().for_each(|document| fields::conform(&mut document.body, &document.kind, findings));
+    // Level 0 is the cluster's.
+    let leveled = (1..).zip(&documents).collect();
+    let mut renderer =
+        Renderer { documents: leveled, target, findings, out: Rendered { action, ..Rendered::default() } };
+    renderer.run();
+    let rendered = renderer.out;
+    validate::check(&rendered, &documents, findings);
+    rendered
+}
+
+pub fn implied_action(layers: &Layers) -> Action {
+    let has = |kind, is_primary| layers.of_kind(kind).any(|document| document.is_primary == is_primary);
+    let implied = |is_primary| match () {
+        () if has(INIT, is_primary) => Some(Action::Init),
+        () if has(JOIN, is_primary) => Some(Action::Join),
+        () => has(CLUSTER, is_primary).then_some(Action::Init),
+    };
+    implied(true).or_else(|| implied(false)).unwrap_or_default()
+}
+
+/// A config of an API version that the agent does not know goes through only if no layer needs to change it.
+fn unmerged(layers: &Layers, action: Action, foreign: &Document, findings: &mut Findings) -> Rendered {
+    let (primary, others): (Vec<_>, Vec<_>) =
+        layers.documents.iter().partition(|document| document.is_primary && document.kind != agent::KIND);
+    let other_kind = if action == Action::Join { INIT } else { JOIN };
+    let changes_it = |document: &&&Document| match document.kind.as_str() {
+        agent::KIND => document.body.get("extraArgs").is_some(),
+        kind => kind != other_kind,
+    };
+    let (version, at) = (&foreign.api_version, foreign.origin_of("apiVersion"));
+    match others.iter().find(changes_it) {
+        Some(layer) => findings.error(
+            at,
+            format!(
+                "this agent does not know {version}, so it cannot merge {}; use {V1BETA4} or upgrade it",
+                layer.body.origin
+            ),
+        ),
+        None => findings.warn(at, format!("this agent does not know {version}; it is passed on unmerged")),
+    }
+    Rendered {
+        action,
+        documents: primary.into_iter().map(|document| document.body.clone()).collect(),
+        ..Rendered::default()
+    }
+}
+
+struct Renderer<'a> {
+    documents: Vec<Leveled<'a>>,
+    target: &'a Target<'a>,
+    findings: &'a mut Findings,
+    out: Rendered,
+}
+
+impl<'a> Renderer<'a> {
+    fn run(&mut self) {
+        let kind = main_kind(self.out.action);
+        let registrations = self.effective(kind);
+        let mut main = self.merge(&registrations);
+        let mut cluster = self.merge(&self.effective(CLUSTER));
+        self.add_agent_args(&mut main, &mut cluster);
+        let is_control_plane = !self.is_join() || main.body.get("controlPlane").is_some();
+        if is_control_plane {
+            keep_control_plane_taint(&mut main.body, &registrations);
+            self.control_plane(&mut cluster, &main.body);
+        }
+        self.kubelet(&mut main, if is_control_plane { &[] } else { &registrations });
+        if !self.out.patches.is_empty() {
+            self.out.user_patches = main.body.get_str("patches.directory").map(str::to_owned);
+            main.body.set("patches.directory", Node::text(PATCHES_DIR, &Origin::named("kubeadm-agent")));
+        }
+        self.push(kind, main.body);
+        if !self.is_join() {
+            self.push(CLUSTER, cluster.body);
+            self.push(KUBELET, self.out.kubelet.clone());
+            let proxy = self.merge(&self.effective(KUBE_PROXY));
+            self.push(KUBE_PROXY, proxy.body);
+        }
+        self.pass_on_the_rest();
+        convert::for_target(&mut self.out.documents, self.target.version, self.findings);
+    }
+
+    fn is_join(&self) -> bool {
+        self.out.action == Action::Join
+    }
+
+    /// `kubeadm join` reads only the JoinConfiguration of its file, and that file keeps kubeadm's meaning.
+    fn counts(&self, document: &Document) -> bool {
+        match document.kind.as_str() {
+            CLUSTER | KUBELET | KUBE_PROXY => !(self.is_join() && document.is_primary),
+            kind => kind == agent::KIND || kind == main_kind(self.out.action),
+        }
+    }
+
+    fn effective(&self, kind: &str) -> Vec<Leveled<'a>> {
+        self.documents.iter().copied().filter(|(_, document)| document.kind == kind && self.counts(document)).collect()
+    }
+
+    fn merge(&mut self, documents: &[Leveled]) -> Group {
+        Group::merge(documents, &mut self.out.overridden, self.findings)
+    }
+
+    fn push(&mut self, kind: &str, body: Node) {
+        if body.is_null() {
+            return;
+        }
+        let mut document = convert::blank(kind, &body.origin);
+        if let (Some(map), crate::yaml::Value::Map(fields)) = (document.as_map_mut(), body.value) {
+            map.extend(*fields);
+        }
+        self.out.documents.push(document);
+    }
+
+    fn add_agent_args(&mut self, main: &mut Group, cluster: &mut Group) {
+        for (level, document) in self.effective(agent::KIND) {
+            for component in Component::ALL {
+                if let Some(list) = document.body.get(&format!("extraArgs.{}", component.key())) {
+                    let group = if component == Component::Kubelet { &mut *main } else { &mut *cluster };
+                    group.add(component, list, level, false, self.findings);
+                }
+            }
+        }
+    }
+
+    fn merge_flags(
+        &mut self,
+        component: Component,
+        flags: &IndexMap<String, Vec<Arg>>,
+        beneath: impl Fn(&str) -> Beneath,
+    ) -> Vec<Flag> {
+        flags
+            .iter()
+            .filter_map(|(name, args)| self.findings.keep(args::merge(component, args, beneath(name))))
+            .collect()
+    }
+
+    /// One of the cluster's documents, beneath all layers.
+    fn of_cluster(&self, kind: &str, body: impl Fn(&Cluster) -> &Node) -> Option<Document> {
+        let body = self.target.cluster.filter(|_| self.is_join()).map(body).filter(|body| !body.is_null())?;
+        Some(Document { kind: kind.to_owned(), api_version: String::new(), body: body.clone(), is_primary: true })
+    }
+
+    fn kubelet(&mut self, main: &mut Group, registrations: &[Leveled]) {
+        let layers = self.effective(KUBELET);
+        let clusters = self.of_cluster(KUBELET, |cluster| &cluster.kubelet);
+        let configs: Vec<_> = clusters.iter().map(|document| (0, document)).chain(layers.iter().copied()).collect();
+        let mut by_name = main.take_flags(Component::Kubelet);
+        self.out.kubelet = self.merge(&layers).body;
+        let merged = Group::merge(&configs, &mut Overridden::new(), self.findings).body;
+        self.out.kubelet_patches = patches::kubelet(&layers, &merged);
+        if self.is_join() {
+            let hides_a_map =
+                |(name, args): (&String, &Vec<Arg>)| twins::hides_a_map(name) && args.iter().any(|arg| !arg.is_primary);
+            self.out.needs_cluster |=
+                by_name.iter().any(hides_a_map) || self.out.kubelet.get("registerWithTaints").is_some();
+            self.out.patches.extend(patches::kubelet_file(&self.out.kubelet_patches));
+        }
+        twins::fold_in(&mut by_name, &configs, registrations, self.findings);
+        let defaults = Defaults { version: self.target.version, cluster: &Node::default(), endpoint: None };
+        let flags = self.merge_flags(Component::Kubelet, &by_name, |name| defaults.of(Component::Kubelet, name));
+        for flag in flags.iter().filter(|flag| flag.values.is_empty()) {
+            if matches!(flag.beneath, Beneath::Unknown) {
+                self.findings.error(&flag.origin, patches::cannot_remove(Component::Kubelet, flag));
+            } else if flag.name == TAINTS_FLAG && !registrations.is_empty() {
+                main.body.take(TAINTS_FIELD);
+            }
+        }
+        main.write(Component::Kubelet, &flags, self.target.version, self.findings);
+        self.out.flags.insert(Component::Kubelet, flags);
+    }
+
+    /// An init writes the flags into ClusterConfiguration. A join can only patch what the cluster's says.
+    fn control_plane(&mut self, layers: &mut Group, main: &Node) {
+        let (version, is_join) = (self.target.version, self.is_join());
+        let clusters = self.of_cluster(CLUSTER, |cluster| &cluster.configuration);
+        let clusters: Vec<_> = clusters.iter().map(|document| (0, document)).collect();
+        let mut given = Group::merge(&clusters, &mut Overridden::new(), &mut Findings::default());
+        let settings = if is_join { given.body.clone() } else { layers.body.clone() };
+        let endpoint = main.get(if is_join { "controlPlane.localAPIEndpoint" } else { "localAPIEndpoint" });
+        let defaults = Defaults { version, cluster: &settings, endpoint };
+        for component in Component::CONTROL_PLANE {
+            if component == Component::Etcd && settings.get("etcd.external").is_some() {
+                continue;
+            }
+            let (given, mut by_name) = (given.take_flags(component), layers.take_flags(component));
+            self.out.needs_cluster |= is_join && !by_name.is_empty();
+            if is_join {
+                add_implied(&mut by_name, &given, version);
+            }
+            let flags = self.merge_flags(component, &by_name, |name| match given.get(name) {
+                Some(args) => Beneath::Values(
+                    args.iter().map(|arg| Item { text: arg.value.clone(), origin: arg.origin.clone() }).collect(),
+                ),
+                None => defaults.of(component, name),
+            });
+            let mut patch = PodPatch::new(component);
+            for flag in &flags {
+                if is_join || flag.values.is_empty() {
+                    patch.replace_beneath(flag, self.findings);
+                } else if version.sorts_repeated_flags() && patches::is_unsorted(flag) {
+                    patch.replace(flag, &flag.values);
+                }
+            }
+            self.out.patches.extend(patch.finish(layers.body.get(component.section()).filter(|_| is_join)));
+            if !is_join {
+                layers.write(component, &flags, version, self.findings);
+            }
+            self.out.flags.insert(component, flags);
+        }
+        if is_join {
+            self.warn_of_cluster_wide(&layers.body);
+        }
+    }
+
+    fn warn_of_cluster_wide(&mut self, body: &Node) {
+        body.leaves("", &mut |path, node| {
+            let is_used = [".apiVersion", ".kind"].contains(&path) || path.contains(".extra");
+            if !is_used && node.as_str().is_some() {
+                self.findings
+                    .warn(&node.origin, format!("{} is the whole cluster's and has no effect on a join", &path[1..]));
+            }
+        });
+    }
+
+    /// Documents of the `--config` file that this command does not read stay in it.
+    fn pass_on_the_rest(&mut self) {
+        let known = [JOIN, INIT, CLUSTER, KUBELET, KUBE_PROXY, agent::KIND];
+        let mut kinds: IndexMap<_, Vec<_>> = IndexMap::new();
+        for (level, document) in self.documents.clone() {
+            let (kind, at) = (document.kind.as_str(), document.origin_of("kind"));
+            if !known.contains(&kind) {
+                let advice = suggestion(kind, known)
+                    .map_or(format!("expected one of {}", known.join(", ")), |meant| format!("did you mean {meant}?"));
+                let severity = if document.is_primary { Severity::Warning } else { Severity::Error };
+                self.findings.add(severity, at, format!("unknown kind {kind:?}; {advice}"));
+            } else if !self.counts(document) && [CLUSTER, KUBELET].contains(&kind) {
+                self.findings.warn(
+                    at,
+                    format!("kubeadm join ignores a {kind} in its own file; move it to a layer to make it count"),
+                );
+            }
+            if document.is_primary && !self.counts(document) {
+                kinds.entry(kind).or_default().push((level, document));
+            }
+        }
+        for (kind, documents) in kinds {
+            let mut group = self.merge(&documents);
+            for &component in components(kind) {
+                let flags = self.merge_flags(component, &group.take_flags(component), |_| Beneath::Nothing);
+                group.write(component, &flags, self.target.version, self.findings);
+            }
+            self.out.documents.push(group.body);
+        }
+    }
+}
+
+/// Changes that no layer spells out, but that a joining control plane needs to match the rest.
+fn add_implied(by_name: &mut IndexMap<String, Vec<Arg>>, given: &IndexMap<String, Vec<Arg>>, version: Version) {
+    for (name, args) in given {
+        if version.sorts_repeated_flags()
+            && name == "service-account-issuer"
+            && !args.is_sorted_by_key(|arg| &arg.value)
+        {
+            by_name.entry(name.clone()).or_insert_with(|| args.clone());
+        }
+    }
+    // kubeadm leaves its default mode out when it sees this flag, and the API server refuses both together.
+    if let Some(arg) = by_name
+        .get("authorization-config")
+        .and_then(|args| args.last())
+        .filter(|arg| arg.policy != Some(MergePolicy::Remove))
+    {
+        let name = "authorization-mode".to_owned();
+        let removal =
+            Arg { name: name.clone(), value: String::new(), policy: Some(MergePolicy::Remove), ..arg.clone() };
+        by_name.entry(name).or_insert(vec![removal]);
+    }
+}
+
+/// kubeadm taints a control plane only if the config names no taints, so a layer's taint would take that away.
+fn keep_control_plane_taint(main: &mut Node, registrations: &[Leveled]) {
+    let mut lists = registrations
+        .iter()
+        .filter_map(|(_, document)| Some((document.is_primary, document.body.get(TAINTS_FIELD)?.as_list()?)));
+    let taints = main.items(TAINTS_FIELD);
+    let has_it = taints.iter().any(|taint| taint.get_str("key") == Some(CONTROL_PLANE_ROLE));
+    if taints.is_empty() || has_it || lists.any(|(is_primary, list)| is_primary || list.is_empty()) {
+        return;
+    }
+    let origin = Origin::named("kubeadm's default");
+    let default = Node::from_json(&serde_json::json!({"key": CONTROL_PLANE_ROLE, "effect": "NoSchedule"}), &origin);
+    let taints = Node::list([default].into_iter().chain(taints.iter().cloned()), &origin);
+    main.set(TAINTS_FIELD, taints);
+}

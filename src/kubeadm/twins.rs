@@ -1,0 +1,128 @@
+//! Kubelet flags that have a twin among the config fields.
+//!
+//! The kubelet lets a flag replace its twin whole, so the twin's values have to be merged into the flag.
+
+use indexmap::IndexMap;
+
+use super::group::{Leveled, is_nulled};
+use super::{KUBELET, fields};
+use crate::args::{Arg, Component, Kind, MergePolicy};
+use crate::config::Findings;
+use crate::yaml::{Node, Value};
+
+pub const TAINTS_FLAG: &str = "register-with-taints";
+pub const TAINTS_FIELD: &str = "nodeRegistration.taints";
+
+/// Twins whose names differ by more than dashes and case.
+const RENAMED: [(&str, &str); 17] = [
+    ("anonymous-auth", "authentication.anonymous.enabled"),
+    ("authentication-token-webhook", "authentication.webhook.enabled"),
+    ("authorization-mode", "authorization.mode"),
+    ("client-ca-file", "authentication.x509.clientCAFile"),
+    ("contention-profiling", "enableContentionProfiling"),
+    ("event-qps", "eventRecordQPS"),
+    ("image-gc-high-threshold", "imageGCHighThresholdPercent"),
+    ("image-gc-low-threshold", "imageGCLowThresholdPercent"),
+    ("kube-api-content-type", "contentType"),
+    ("logging-format", "logging.format"),
+    ("minimum-image-ttl-duration", "imageMinimumGCAge"),
+    ("pod-manifest-path", "staticPodPath"),
+    ("pod-max-pids", "podPidsLimit"),
+    ("registry-qps", "registryPullQPS"),
+    ("reserved-cpus", "reservedSystemCPUs"),
+    ("rotate-server-certificates", "serverTLSBootstrap"),
+    ("v", "logging.verbosity"),
+];
+
+fn field_of(flag: &str) -> Option<&'static str> {
+    if Kind::of(Component::Kubelet, flag) == Kind::Unknown {
+        return None;
+    }
+    let letters = flag.replace('-', "");
+    let renamed = RENAMED.iter().find(|(name, _)| *name == flag).map(|(_, field)| *field);
+    renamed.or_else(|| fields::of(KUBELET)?.keys().copied().find(|field| field.eq_ignore_ascii_case(&letters)))
+}
+
+/// Whether the flag would hide a whole map of the cluster's kubelet config. Feature gates merge by themselves.
+pub fn hides_a_map(flag: &str) -> bool {
+    matches!(Kind::of(Component::Kubelet, flag), Kind::Map(_) | Kind::Taints)
+        && flag != "feature-gates"
+        && field_of(flag).is_some()
+}
+
+/// Adds the twins' values to each flag's args, at their documents' levels.
+///
+/// `registrations` are a worker's JoinConfigurations, whose taints kubeadm passes as a flag.
+pub fn fold_in(
+    flags: &mut IndexMap<String, Vec<Arg>>,
+    configs: &[Leveled],
+    registrations: &[Leveled],
+    findings: &mut Findings,
+) {
+    let gives =
+        |documents: &[Leveled], field| documents.iter().any(|(_, document)| !document.body.items(field).is_empty());
+    if gives(configs, "registerWithTaints") && gives(registrations, TAINTS_FIELD) {
+        flags.entry(TAINTS_FLAG.to_owned()).or_default();
+    }
+    flags.retain(|flag, args| {
+        let Some(field) = field_of(flag) else { return true };
+        let mut twins: Vec<_> = configs.iter().flat_map(|config| as_args(flag, field, *config)).collect();
+        if flag == TAINTS_FLAG {
+            twins.extend(registrations.iter().flat_map(|registration| as_args(flag, TAINTS_FIELD, *registration)));
+        }
+        let is_kubeadms_alone =
+            args.iter().chain(&twins).all(|arg| arg.is_primary && arg.policy != Some(MergePolicy::Append));
+        let is_list = Kind::of(Component::Kubelet, flag) == Kind::List;
+        let lowest = args.first().map_or(0, |arg| arg.level);
+        for twin in twins {
+            if !is_kubeadms_alone && (hides_a_map(flag) || (!twin.is_primary && (is_list || twin.level > lowest))) {
+                args.push(Arg { is_primary: false, ..twin });
+            } else if let Some(arg) = args.last().filter(|arg| arg.value != twin.value && flag != "feature-gates") {
+                findings.warn(&arg.origin, format!("--{flag} takes the place of what {} sets", twin.origin));
+            }
+        }
+        args.sort_by_key(|arg| arg.level);
+        !args.is_empty()
+    });
+}
+
+fn as_args(flag: &str, field: &str, (level, document): Leveled) -> Vec<Arg> {
+    let is_primary = document.is_primary;
+    let arg = |value: String, policy, node: &Node| Arg {
+        name: flag.to_owned(),
+        value,
+        policy,
+        origin: node.origin.clone(),
+        level,
+        is_primary,
+    };
+    let Some(node) = document.body.get(field) else {
+        let deletes_taints = field == TAINTS_FIELD && !is_primary && is_nulled(&document.body, field);
+        return deletes_taints
+            .then(|| arg(String::new(), Some(MergePolicy::Remove), &document.body))
+            .into_iter()
+            .collect();
+    };
+    match (&node.value, Kind::of(Component::Kubelet, flag)) {
+        (Value::Map(map), Kind::Map(separator)) => map
+            .iter()
+            .map(|(key, item)| match item.as_str() {
+                Some(value) => arg(format!("{key}{separator}{value}"), None, item),
+                None => arg(key.clone(), Some(MergePolicy::Remove), item),
+            })
+            .collect(),
+        (Value::List(taints), Kind::Taints) => taints.iter().map(|taint| arg(taint_text(taint), None, taint)).collect(),
+        (Value::List(_), Kind::List) => {
+            vec![arg(document.body.strings(field).join(","), Some(MergePolicy::Overwrite), node)]
+        }
+        (Value::Text(text), _) => vec![arg(text.clone(), None, node)],
+        (Value::Literal(_), _) => vec![arg(node.to_json().to_string(), None, node)],
+        _ => Vec::new(),
+    }
+}
+
+/// A taint as the kubelet's flag spells it.
+pub fn taint_text(taint: &Node) -> String {
+    let [key, value, effect] = ["key", "value", "effect"].map(|field| taint.get_str(field).unwrap_or_default());
+    if value.is_empty() { format!("{key}:{effect}") } else { format!("{key}={value}:{effect}") }
+}
