@@ -1,0 +1,68 @@
+//! Finds managed keys that someone has changed, and puts back those under `Overwrite`.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use super::Files;
+use super::spec::Specs;
+use crate::config::agent::Resolve;
+use crate::failure::Result;
+
+/// A file that needs more repairs than this within `MEMORY` has another writer, and is left to it.
+const MOST_REPAIRS: usize = 3;
+pub const MEMORY: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub struct Drift {
+    repairs: HashMap<PathBuf, Vec<Instant>>,
+}
+
+#[derive(Default)]
+pub struct Findings {
+    /// A line for each file, with its keys and never their values.
+    pub drifted: Vec<String>,
+    pub repaired: Vec<String>,
+}
+
+impl Drift {
+    /// Compares with what was last applied, not with the layers: only `apply` takes up a change to those.
+    pub async fn check(&mut self, files: &mut Files<'_>) -> Result<Findings> {
+        let specs: Specs =
+            files.record.files.iter().map(|(path, applied)| (path.clone(), applied.spec.clone())).collect();
+        let mut findings = Findings::default();
+        let mut repair = super::Plan::default();
+        for (path, spec) in &specs {
+            let change = match files.plan_paths([path].into(), &specs, false) {
+                Ok(mut plan) => plan.changes.remove(0),
+                Err(failure) => {
+                    findings.drifted.push(failure.message);
+                    continue;
+                }
+            };
+            let keys =
+                if change.conflicts.is_empty() { "(mode or owner)".to_owned() } else { change.conflicts.join(", ") };
+            let line = format!("{}: {keys}", path.display());
+            let is_unfinished = files.record.pending.contains_key(path);
+            if is_unfinished || (change.conflicts.is_empty() && !change.writes()) {
+                continue;
+            }
+            let repairs = self.repairs.entry(path.clone()).or_default();
+            repairs.retain(|time| time.elapsed() < MEMORY);
+            if spec.resolve != Resolve::Overwrite {
+                findings.drifted.push(line);
+            } else if repairs.len() >= MOST_REPAIRS {
+                findings.drifted.push(format!("{line} (another writer keeps changing it, so it is left alone)"));
+            } else {
+                repairs.push(Instant::now());
+                findings.repaired.push(line);
+                repair.changes.push(change);
+            }
+        }
+        // With nothing to repair, this still makes the restarts that a crash left owing.
+        if let Err(failure) = files.apply(&repair).await {
+            findings.drifted.extend(findings.repaired.drain(..).chain([failure.message]));
+        }
+        Ok(findings)
+    }
+}

@@ -1,0 +1,99 @@
+//! What the agent remembers of the files it manages.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+
+use crate::config::agent::Resolve;
+use crate::host::fs::Access;
+use crate::merge::Format;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Record {
+    pub files: BTreeMap<PathBuf, Applied>,
+    /// Saved before the first write, and cleared after the last restart.
+    pub pending: BTreeMap<PathBuf, Undo>,
+    pub owed_restarts: BTreeSet<String>,
+    /// Digests of the settings that took effect at the join and cannot change in place.
+    pub fixed: BTreeMap<String, String>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Applied {
+    pub spec: Spec,
+    /// The file as it would be without the agent.
+    pub base: Option<Snapshot>,
+    /// The digest of the file as the agent wrote it, as long as nobody else has ever changed it.
+    pub pristine: Option<String>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Undo {
+    pub file: Option<Snapshot>,
+    pub applied: Option<Applied>,
+    /// The same, from before the latest of several unfinished applies.
+    pub latest: Option<Box<Undo>>,
+    /// The digest of what is being written.
+    pub target: Option<String>,
+}
+
+/// What the layers, together, want of one file.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Spec {
+    pub content: Content,
+    pub resolve: Resolve,
+    pub mode: Option<u32>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub sensitive: bool,
+    pub restart: BTreeSet<String>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Content {
+    Whole(Bytes),
+    Keys { format: Format, parts: Vec<Part> },
+}
+
+/// One layer's share of a file's keys.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Part {
+    pub text: String,
+    pub delete: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub bytes: Bytes,
+    pub access: Access,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Bytes(pub Vec<u8>);
+
+impl Snapshot {
+    pub fn digest(&self) -> String {
+        crate::net::pki::sha256(&self.bytes.0)
+    }
+}
+
+impl From<Bytes> for String {
+    fn from(bytes: Bytes) -> String {
+        BASE64_STANDARD.encode(bytes.0)
+    }
+}
+
+impl TryFrom<String> for Bytes {
+    type Error = base64::DecodeError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        BASE64_STANDARD.decode(text.split_whitespace().collect::<String>()).map(Self)
+    }
+}

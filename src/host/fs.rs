@@ -1,0 +1,230 @@
+//! Reading, and the one way to write: whole, atomically and durably.
+
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions, TryLockError};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::failure::{Failure, Result};
+use crate::yaml::{LARGEST_FILE, Origin};
+
+/// Hidden, so that the kubelet does not take a half-written one for a static pod.
+const TEMPORARY_PREFIX: &str = ".kubeadm-agent.";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Access {
+    pub mode: u32,
+    /// By default the writer's.
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+}
+
+impl Access {
+    pub const PRIVATE: Self = Self::mode(0o600);
+    pub const PUBLIC: Self = Self::mode(0o644);
+
+    pub const fn mode(mode: u32) -> Self {
+        Self { mode, uid: None, gid: None }
+    }
+
+    pub fn of(metadata: &Metadata) -> Self {
+        Self { mode: metadata.mode() & 0o7777, uid: Some(metadata.uid()), gid: Some(metadata.gid()) }
+    }
+}
+
+pub fn failed<'a>(action: &'a str, path: &'a Path) -> impl Fn(io::Error) -> Failure + 'a {
+    move |error| Failure::host(format!("cannot {action} {}: {error}", path.display()))
+}
+
+/// Gives nothing for a missing file.
+pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+    if_present(fs::read(path)).map_err(failed("read", path))
+}
+
+/// For looking at the node, where a file that cannot be read is as good as none.
+pub fn peek(path: &Path) -> Option<String> {
+    fs::read_to_string(path).ok()
+}
+
+/// Reads a file that a user names, up to the size limit.
+pub fn read_input(path: &Path) -> Result<Option<Vec<u8>>> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes));
+    let found = if_present(read).map_err(|error| Failure::config(format!("{}: {error}", path.display())))?;
+    if bytes.len() > LARGEST_FILE {
+        return Err(Failure::config(format!(
+            "{}: larger than the limit of {} MiB",
+            path.display(),
+            LARGEST_FILE >> 20
+        )));
+    }
+    Ok(found.map(|_| bytes))
+}
+
+pub fn text(name: &str, bytes: &[u8]) -> Result<String> {
+    let fault = |at| Origin::of_byte(name, bytes, at).error("not UTF-8 text; save the file as UTF-8").into();
+    match (str::from_utf8(bytes), bytes.iter().position(|&byte| byte == 0)) {
+        (Err(error), _) => Err(fault(error.valid_up_to())),
+        (_, Some(nul)) => Err(fault(nul)),
+        (Ok(text), None) => Ok(text.to_owned()),
+    }
+}
+
+/// The content of a file that holds one token, which from now on is hidden in all output.
+pub fn read_secret(path: &Path) -> Result<String> {
+    let text = fs::read_to_string(path).map_err(failed("read", path))?;
+    let secret = text.trim_start_matches('\u{feff}').trim();
+    crate::redact::remember(secret);
+    Ok(secret.to_owned())
+}
+
+/// The last `length` bytes of a log, from the start of a line.
+pub fn tail(path: &Path, length: u64) -> Option<String> {
+    use std::io::{Seek, SeekFrom};
+    let mut file = File::open(path).ok()?;
+    let skipped = file.metadata().ok()?.len().saturating_sub(length);
+    let mut bytes = Vec::new();
+    file.seek(SeekFrom::Start(skipped)).and_then(|_| file.take(length).read_to_end(&mut bytes)).ok()?;
+    let text = String::from_utf8_lossy(&bytes);
+    Some(if skipped == 0 { &*text } else { text.split_once('\n')?.1 }.to_owned())
+}
+
+fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// A folder's entries by name; none if it is missing.
+pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    let entries = if_present(fs::read_dir(folder)).map_err(failed("list", folder))?;
+    let mut paths: Vec<_> = entries.into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    Ok(paths)
+}
+
+/// The files in a folder and below it, relative to it.
+pub fn list_deep(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for path in list(folder)? {
+        let name = PathBuf::from(path.file_name().unwrap_or_default());
+        if path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
+            files.extend(list_deep(&path)?.into_iter().map(|below| name.join(below)));
+        } else if path.is_file() {
+            files.push(name);
+        }
+    }
+    Ok(files)
+}
+
+pub fn make_folder(folder: &Path, mode: u32) -> Result<()> {
+    if folder.is_dir() || folder.as_os_str().is_empty() {
+        return Ok(());
+    }
+    make_folder(folder_of(folder), 0o755)?;
+    DirBuilder::new().recursive(true).mode(mode).create(folder).map_err(failed("create", folder))?;
+    // The umask must not hide a folder that others are meant to read.
+    fs::set_permissions(folder, Permissions::from_mode(mode)).map_err(failed("create", folder))?;
+    sync(folder_of(folder))
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Replaces the file, keeping its extended attributes and so its SELinux label.
+pub fn write(path: &Path, bytes: impl AsRef<[u8]>, access: Access) -> Result<()> {
+    let folder = folder_of(path);
+    make_folder(folder, 0o755)?;
+    let replace = || -> io::Result<()> {
+        let mut temporary = tempfile::Builder::new().prefix(TEMPORARY_PREFIX).tempfile_in(folder)?;
+        temporary.write_all(bytes.as_ref())?;
+        let file = temporary.as_file();
+        let own = Access::of(&file.metadata()?);
+        fchown(file, access.uid.filter(|_| access.uid != own.uid), access.gid.filter(|_| access.gid != own.gid))?;
+        for name in xattr::list(path)
+            .into_iter()
+            .flatten()
+            .filter(|name| !["security.ima", "security.evm"].iter().any(|digest| name == digest))
+        {
+            xattr::get(path, &name)?.map_or(Ok(()), |value| xattr::set(temporary.path(), &name, &value))?;
+        }
+        file.set_permissions(Permissions::from_mode(access.mode))?;
+        file.sync_all()?;
+        temporary.persist(path).map(drop).map_err(|failure| failure.error)
+    };
+    replace().map_err(failed("write", path))?;
+    sync(folder)
+}
+
+/// Removes what a crash in the middle of `write` left in a folder. Its writers must be locked out.
+pub fn sweep(folder: &Path) -> Result<()> {
+    let is_temporary =
+        |path: &&PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(TEMPORARY_PREFIX));
+    list(folder)?.iter().filter(is_temporary).try_for_each(|path| remove(path))
+}
+
+pub fn sync(path: &Path) -> Result<()> {
+    if_present(File::open(path).and_then(|file| file.sync_all())).map(drop).map_err(failed("sync", path))
+}
+
+pub fn remove(path: &Path) -> Result<()> {
+    if_present(fs::remove_file(path)).map_err(failed("remove", path))?.map_or(Ok(()), |()| sync(folder_of(path)))
+}
+
+pub fn remove_folder(folder: &Path) -> Result<()> {
+    if_present(fs::remove_dir_all(folder))
+        .map_err(failed("remove", folder))?
+        .map_or(Ok(()), |()| sync(folder_of(folder)))
+}
+
+pub fn rename(from: &Path, to: &Path) -> Result<()> {
+    fs::rename(from, to).map_err(failed("rename", from))?;
+    sync(folder_of(to))
+}
+
+pub fn link(target: &Path, path: &Path) -> Result<()> {
+    make_folder(folder_of(path), 0o755)?;
+    remove(path)?;
+    std::os::unix::fs::symlink(target, path).map_err(failed("link", path))?;
+    sync(folder_of(path))
+}
+
+/// For logs and the console. Never waits for a device.
+pub fn append(path: &Path, text: &str, create: bool) -> io::Result<()> {
+    let flags = nix::fcntl::OFlag::O_NONBLOCK | nix::fcntl::OFlag::O_NOCTTY;
+    OpenOptions::new()
+        .append(true)
+        .create(create)
+        .mode(0o600)
+        .custom_flags(flags.bits())
+        .open(path)?
+        .write_all(text.as_bytes())
+}
+
+/// Held until it is dropped or the process dies.
+pub struct Lock(#[expect(dead_code, reason = "closing it unlocks")] File);
+
+impl Lock {
+    pub fn try_take(path: &Path) -> Result<Option<Self>> {
+        let file = OpenOptions::new().append(true).create(true).mode(0o600).open(path).map_err(failed("open", path))?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(Self(file))),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(failed("lock", path)(error)),
+        }
+    }
+
+    pub async fn take(path: &Path) -> Result<Self> {
+        loop {
+            match Self::try_take(path)? {
+                Some(lock) => return Ok(lock),
+                None => tokio::time::sleep(Duration::from_millis(50)).await,
+            }
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! This machine: its files, processes and service manager. Files are written, and programs started, only here.
+
+pub mod fs;
+pub mod machine;
+pub mod paths;
+pub mod process;
+pub mod systemd;
+pub mod watch;
+
+pub use paths::Root;

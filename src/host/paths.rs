@@ -1,0 +1,100 @@
+//! Where things are, on this machine or in an image of one.
+
+use std::ffi::OsString;
+use std::path::{Component, Path, PathBuf};
+
+pub const IMAGE_LAYERS: &str = "/usr/lib/kubeadm-agent/conf.d";
+pub const OPERATOR_LAYERS: &str = "/etc/kubeadm-agent/conf.d";
+pub const STATE_DIR: &str = "/var/lib/kubeadm-agent";
+pub const RUN_DIR: &str = "/run/kubeadm-agent";
+pub const STATUS: &str = "/run/kubeadm-agent/status.json";
+pub const SENTINEL: &str = "/run/cluster-api/bootstrap-success.complete";
+
+pub const MANIFESTS: &str = "/etc/kubernetes/manifests";
+pub const ADMIN_CONF: &str = "/etc/kubernetes/admin.conf";
+pub const KUBELET_CONF: &str = "/etc/kubernetes/kubelet.conf";
+pub const BOOTSTRAP_CONF: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
+pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
+pub const KUBELET_FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
+pub const KUBELET_CERT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+pub const POD_LOGS: &str = "/var/log/pods";
+
+/// As many links as the kernel follows.
+const MOST_LINKS: usize = 40;
+
+/// The folder that stands for `/`. Under any other than `/` itself, systemd and the console are left alone.
+#[derive(Clone, Debug)]
+pub struct Root(PathBuf);
+
+impl Root {
+    pub fn new(folder: &Path) -> Self {
+        Self(folder.canonicalize().unwrap_or_else(|_| folder.to_owned()))
+    }
+
+    pub fn is_real(&self) -> bool {
+        self.0 == Path::new("/")
+    }
+
+    /// Where `path` is. If it is a symbolic link, the link itself.
+    pub fn at(&self, path: impl AsRef<Path>) -> PathBuf {
+        let path = path.as_ref();
+        match (path.parent(), path.file_name()) {
+            _ if self.is_real() => path.to_owned(),
+            (Some(folder), Some(name)) => self.follow(folder).join(name),
+            _ => self.follow(path),
+        }
+    }
+
+    pub fn state(&self, name: &str) -> PathBuf {
+        self.at(Path::new(STATE_DIR).join(name))
+    }
+
+    /// Where `path` leads, with links and `..` read as in a chroot, so that nothing leads out of the root.
+    pub fn follow(&self, path: impl AsRef<Path>) -> PathBuf {
+        let parts = |path: &Path| -> Vec<OsString> {
+            path.components()
+                .rev()
+                .filter(|part| *part != Component::CurDir)
+                .map(|part| part.as_os_str().to_owned())
+                .collect()
+        };
+        let (mut ahead, mut inside, mut links) = (parts(path.as_ref()), PathBuf::new(), 0);
+        while let Some(part) = ahead.pop() {
+            if part == "/" {
+                inside.clear();
+            } else if part == ".." {
+                inside.pop();
+            } else if let Ok(target) = self.0.join(&inside).join(&part).read_link() {
+                links += 1;
+                if links > MOST_LINKS {
+                    // A name with a NUL in it can be neither read nor written.
+                    return self.0.join("too many symbolic links\0");
+                }
+                ahead.extend(parts(&target));
+            } else {
+                inside.push(part);
+            }
+        }
+        self.0.join(inside)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn nothing_leads_out_of_the_root() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = Root::new(folder.path());
+        symlink("/etc", root.at("/absolute")).unwrap();
+        symlink("../../../etc", root.at("/relative")).unwrap();
+        for path in ["/absolute/x", "/relative/x", "/../../etc/x", "/absolute/../etc/x"] {
+            assert_eq!(root.follow(path), root.0.join("etc/x"), "{path}");
+        }
+        symlink("loop", root.at("/loop")).unwrap();
+        assert!(std::fs::write(root.follow("/loop"), "").is_err());
+    }
+}
