@@ -1,0 +1,46 @@
+//! What the program can say about itself: schemas, man pages and shell completions.
+
+use std::path::Path;
+
+use clap_complete::Shell;
+
+use super::print;
+use crate::config::agent::AgentConfig;
+use crate::failure::Result;
+use crate::host::fs;
+use crate::status::BootstrapStatus;
+
+#[derive(clap::Args)]
+pub struct SchemaArgs {
+    #[arg(default_value = "AgentConfig", ignore_case = true)]
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+#[value(rename_all = "verbatim")]
+enum Kind {
+    #[value(alias = "config")]
+    AgentConfig,
+    #[value(alias = "status")]
+    BootstrapStatus,
+}
+
+pub fn schema(args: SchemaArgs) -> Result<()> {
+    let schema = match args.kind {
+        Kind::AgentConfig => schemars::schema_for!(AgentConfig),
+        Kind::BootstrapStatus => schemars::schema_for!(BootstrapStatus),
+    };
+    print(&format!("{:#}\n", schema.as_value()))
+}
+
+pub fn write(mut command: clap::Command, folder: &Path) -> Result<()> {
+    let (pages, completions) = (folder.join("man"), folder.join("completions"));
+    fs::make_folder(&pages, 0o755)?;
+    fs::make_folder(&completions, 0o755)?;
+    clap_mangen::generate_to(command.clone(), &pages).map_err(fs::failed("write", &pages))?;
+    for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
+        clap_complete::generate_to(shell, &mut command, "kubeadm-agent", &completions)
+            .map_err(fs::failed("write", &completions))?;
+    }
+    Ok(())
+}

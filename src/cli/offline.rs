@@ -1,0 +1,157 @@
+//! `render`, `validate` and `explain`, which change nothing and need no root.
+
+use std::path::PathBuf;
+
+use super::{SUCCESS, print, say};
+use crate::config::agent::{Action, Fetch};
+use crate::config::{Findings, Severity};
+use crate::failure::{Exit, Failure, Result};
+use crate::files;
+use crate::host::Root;
+use crate::host::fs::{self, Access};
+use crate::inputs::{self, Config, Kubeadm};
+use crate::kubeadm::{self, PATCHES_DIR, Rendered, Version};
+use crate::store::Request;
+
+#[derive(clap::Args)]
+pub struct Sources {
+    /// kubeadm's config: a path, or an https URL that may end in #sha256=DIGEST
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<String>,
+    #[command(flatten)]
+    pub layers: Layers,
+    /// A file that holds the bootstrap token, read again on each attempt
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Layers {
+    /// A layer above the config and conf.d; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub layer: Vec<String>,
+    /// The CA to trust for a config or layer at a URL
+    #[arg(long, value_name = "FILE")]
+    fetch_ca_file: Option<PathBuf>,
+    /// A file that holds the bearer token for such a URL
+    #[arg(long, value_name = "FILE")]
+    fetch_token_file: Option<PathBuf>,
+}
+
+impl Layers {
+    pub fn add_to(&self, request: &mut Request) {
+        request.layers.extend(self.layer.iter().map(|layer| inputs::capture(layer)));
+        let absolute = |path: &Option<PathBuf>| path.as_ref().and_then(|path| std::path::absolute(path).ok());
+        let Fetch { ca_file, token_file } = request.fetch.clone();
+        request.fetch = Fetch {
+            ca_file: absolute(&self.fetch_ca_file).or(ca_file),
+            token_file: absolute(&self.fetch_token_file).or(token_file),
+        };
+    }
+}
+
+impl Sources {
+    pub fn request(&self, root: &Root, action: Action) -> Request {
+        let config = self.config.as_deref().map(inputs::capture);
+        let mut request = Request { config, token_file: self.token_file.clone(), ..inputs::new_request(root, action) };
+        self.layers.add_to(&mut request);
+        request
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    sources: Sources,
+    /// The version of the kubeadm to render for [default: the installed one's, else the newest known]
+    #[arg(long, value_name = "VERSION")]
+    kubernetes_version: Option<Version>,
+    /// The command to render for [default: what the documents imply]
+    #[arg(long = "for", value_name = "COMMAND")]
+    action: Option<Action>,
+    /// Also write the patches that go with the config into this folder
+    #[arg(long, value_name = "DIR")]
+    write_patches: Option<PathBuf>,
+}
+
+/// Fetches the inputs at URLs, with one try each.
+pub async fn fetch_all(root: &Root, request: &mut Request) -> Result<()> {
+    if request.inputs().any(|input| input.text.is_none() && input.fault.is_none()) {
+        let config = Config::read(root, request);
+        for input in request.inputs().filter(|input| input.text.is_none() && input.fault.is_none()) {
+            input.text =
+                Some(inputs::fetch(input, &config.agent.fetch, &config.proxies).await.map_err(|(failure, _)| failure)?);
+        }
+    }
+    Ok(())
+}
+
+pub async fn installed_version(request: &Request) -> Version {
+    Kubeadm::find(request).await.map_or(Version::NEWEST_KNOWN, |kubeadm| kubeadm.version)
+}
+
+/// Prints the findings, and says whether none is as bad as `fatal`.
+pub fn report(findings: &Findings, fatal: Severity) -> bool {
+    findings.iter().for_each(|finding| {
+        say(&format!("{}: {finding}", if finding.severity >= fatal { "error" } else { "warning" }))
+    });
+    findings.iter().all(|finding| finding.severity < fatal)
+}
+
+/// Renders and prints every fault. Gives nothing if one is as bad as `fatal`.
+pub fn check(config: &Config, version: Version, action: Option<Action>, fatal: Severity) -> Option<Rendered> {
+    config.faults.iter().for_each(|fault| say(&format!("error: {}", fault.message)));
+    let (rendered, mut findings) = config.render(version, action, None);
+    files::specs(&config.agent, None, &mut findings);
+    // What is missing from a config with an unreadable layer may well be in that layer.
+    let is_whole = config.faults.is_empty() && config.layers.is_whole;
+    (report(if is_whole { &findings } else { &config.findings }, fatal) && is_whole).then_some(rendered)
+}
+
+async fn run(
+    root: &Root,
+    args: &Args,
+    fatal: Severity,
+    output: impl FnOnce(&Rendered) -> Result<String>,
+) -> Result<u8> {
+    let mut request = args.sources.request(root, args.action.unwrap_or_default());
+    fetch_all(root, &mut request).await?;
+    let config = Config::read(root, &request);
+    if config.layers.documents.is_empty() && request.inputs().next().is_none() && config.check().is_ok() {
+        return Err(Failure::config("there is no config and no layer").hint("pass --config FILE or --layer FILE"));
+    }
+    let version = match args.kubernetes_version {
+        Some(version) => version,
+        None => installed_version(&request).await,
+    };
+    let Some(rendered) = check(&config, version, args.action, fatal) else { return Ok(Exit::BadInput as u8) };
+    for (folder, patch) in
+        args.write_patches.iter().flat_map(|folder| rendered.patches.iter().map(move |patch| (folder, patch)))
+    {
+        fs::write(&folder.join(&patch.file_name), &patch.text, Access::PUBLIC)?;
+    }
+    print(&output(&rendered)?).map(|()| SUCCESS)
+}
+
+pub async fn render(root: &Root, args: Args) -> Result<u8> {
+    // The patches stand in comments, so that the output is all that kubeadm gets and still a config.
+    let commented = |patch: &kubeadm::Patch| {
+        format!(
+            "# A patch in {PATCHES_DIR}: {}\n{}",
+            patch.file_name,
+            patch.text.lines().map(|line| format!("#   {line}\n")).collect::<String>()
+        )
+    };
+    run(root, &args, Severity::Error, |rendered| {
+        Ok(rendered.text() + &rendered.patches.iter().map(commented).collect::<String>())
+    })
+    .await
+}
+
+pub async fn validate(root: &Root, args: Args) -> Result<u8> {
+    run(root, &args, Severity::Suspect, |_| Ok("valid\n".to_owned())).await
+}
+
+pub async fn explain(root: &Root, args: Args) -> Result<u8> {
+    run(root, &args, Severity::Error, |rendered| Ok(kubeadm::explain::explain(rendered))).await
+}

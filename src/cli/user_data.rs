@@ -1,0 +1,116 @@
+//! `user-data`: a whole #cloud-config for Terraform and the like.
+
+use serde_json::json;
+
+use super::offline;
+use super::{SUCCESS, print, say};
+use crate::config::Severity;
+use crate::config::agent::Action;
+use crate::failure::{Exit, Failure, Result};
+use crate::host::{Root, paths};
+use crate::inputs::{self, Config};
+use crate::kubeadm::{Version, implied_action};
+use crate::store::{Input, Request};
+use crate::yaml::{Node, emit};
+
+const EC2_LIMIT: usize = 16 << 10;
+/// In /run, so that the token does not stay on disk.
+const CONFIG: &str = "/run/kubeadm-agent-config.yaml";
+
+/// Takes the URL, the digest and the program's path as arguments, so none of them is ever read as shell.
+const DOWNLOAD: &str = "mkdir -p \"${3%/*}\"; curl -fsSL --retry 30 --retry-all-errors -o \"$3.new\" -- \"$1\"; \
+                        echo \"$2  $3.new\" | sha256sum -c; chmod 755 \"$3.new\"; mv \"$3.new\" \"$3\"";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// kubeadm's config: a file to embed, or an https URL for the node to fetch
+    #[arg(long, value_name = "FILE")]
+    config: String,
+    /// A layer to embed or fetch; may be repeated
+    #[arg(long, value_name = "FILE")]
+    layer: Vec<String>,
+    /// The command to run [default: what the config implies; join for a URL]
+    #[arg(long = "for", value_name = "COMMAND")]
+    action: Option<Action>,
+    /// The version of the kubeadm in the image, to check the config against [default: the newest known]
+    #[arg(long, value_name = "VERSION")]
+    kubernetes_version: Option<Version>,
+    /// Where the node downloads the agent, if its image does not have it
+    #[arg(long, value_name = "URL", requires = "binary_sha256")]
+    binary_url: Option<String>,
+    /// The digest that the download must have
+    #[arg(long, value_name = "DIGEST", requires = "binary_url")]
+    binary_sha256: Option<String>,
+    /// Where the download goes
+    #[arg(long, value_name = "PATH", default_value = "/usr/local/bin/kubeadm-agent")]
+    binary_path: String,
+}
+
+pub fn run(args: Args) -> Result<u8> {
+    let (main, layers) =
+        (inputs::capture(&args.config), args.layer.iter().map(|layer| inputs::capture(layer)).collect::<Vec<_>>());
+    // This machine's conf.d is not the node's.
+    let config = Config::read(
+        &Root::new("/nonexistent".as_ref()),
+        &Request { config: Some(main.clone()), layers: layers.clone(), ..Request::default() },
+    );
+    let action = args.action.unwrap_or(if main.is_url() { Action::Join } else { implied_action(&config.layers) });
+    if layers.iter().any(Input::is_url) {
+        config.check()?;
+    } else if offline::check(
+        &config,
+        args.kubernetes_version.unwrap_or(Version::NEWEST_KNOWN),
+        Some(action),
+        Severity::Error,
+    )
+    .is_none()
+    {
+        return Ok(Exit::BadInput as u8);
+    }
+
+    let (mut files, mut commands) = (Vec::new(), Vec::new());
+    let mut place = |input: &Input, path: String| match &input.text {
+        Some(text) => {
+            files.push(json!({"path": path, "permissions": "0600", "content": text}));
+            path
+        }
+        None => input.location.clone(),
+    };
+    let program = if args.binary_url.is_some() { &args.binary_path } else { "kubeadm-agent" };
+    let mut join =
+        [program, if action == Action::Join { "join" } else { "init" }, "--config", &place(&main, CONFIG.to_owned())]
+            .map(str::to_owned)
+            .to_vec();
+    // Layers go to conf.d, where they can be edited later, up to the first URL: that must stay beneath what follows it.
+    let in_conf_d = layers.iter().take_while(|layer| !layer.is_url()).count();
+    for (index, layer) in layers.iter().enumerate() {
+        let location = place(
+            layer,
+            format!(
+                "{}/50-user-data-{index:02}.yaml",
+                if index < in_conf_d { paths::OPERATOR_LAYERS } else { "/etc/kubeadm-agent" }
+            ),
+        );
+        join.extend(["--layer".to_owned(), location].into_iter().filter(|_| index >= in_conf_d));
+    }
+    if let Some((url, digest)) = args.binary_url.as_ref().zip(args.binary_sha256.as_ref()) {
+        if digest.len() != 64 || !digest.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Err(Failure::config("--binary-sha256 must be 64 hexadecimal digits")
+                .hint("take it from `sha256sum kubeadm-agent`"));
+        }
+        commands.push(json!(["sh", "-ec", DOWNLOAD, "sh", url, digest, program]));
+    }
+    // cloud-init carries on after a command that fails, and reports only the last one's result.
+    commands.insert(0, json!("set -e"));
+    commands.extend([json!([program, "install"]), json!(join)]);
+    let mut document = json!({"write_files": files, "runcmd": commands});
+    document.as_object_mut().into_iter().for_each(|map| map.retain(|_, list| *list != json!([])));
+    let text = format!("#cloud-config\n{}", emit(&Node::from_json(&document, &Default::default())));
+    if text.len() > EC2_LIMIT {
+        say(&format!(
+            "warning: {} bytes is past EC2's limit of 16 KiB; gzip it, or give the config as a URL",
+            text.len()
+        ));
+    }
+    print(&text).map(|()| SUCCESS)
+}

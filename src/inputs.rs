@@ -1,0 +1,263 @@
+//! Gathers the layers of a request from files and URLs, and reads them into one config.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use crate::config::agent::{Action, AgentConfig, Fetch};
+use crate::config::{Document, ENV_PREFIX, Findings, Layers, Settings, Source};
+use crate::failure::{Failure, Reason, Result};
+use crate::host::process::{Command, find_kubeadm};
+use crate::host::{Root, fs, machine, paths};
+use crate::kubeadm::{self, Cluster, Intent, Rendered, Target, Version, flags};
+use crate::net::http::{self, Client, Tls};
+use crate::net::pki;
+use crate::net::proxy::Proxies;
+use crate::redact;
+use crate::store::{Input, Request};
+use crate::yaml::{Node, Origin};
+
+/// Stands in for a token file that cannot be read where a config is only checked.
+const STAND_IN_TOKEN: &str = "000000.0000000000000000";
+
+/// The variables of this process that a request carries.
+pub fn environment() -> BTreeMap<String, String> {
+    let is_carried = |name: &str| {
+        ["PATH", "HOME"].contains(&name)
+            || name.to_lowercase().ends_with("_proxy")
+            || ["KUBEADM_", "SSL_CERT_"].iter().any(|prefix| name.starts_with(prefix))
+    };
+    let variables =
+        std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    variables.filter(|(name, _)| is_carried(name)).collect()
+}
+
+/// A request made here and now, with nothing asked yet.
+pub fn new_request(root: &Root, action: Action) -> Request {
+    let id =
+        pki::sha256(format!("{:?}{}", std::time::SystemTime::now(), std::process::id()).as_bytes())[..12].to_owned();
+    let folder = std::env::current_dir().unwrap_or_default();
+    Request { id, machine: machine::identity(root), action, environment: environment(), folder, ..Request::default() }
+}
+
+pub fn read_file(name: &str, path: &Path) -> Result<Option<String>> {
+    fs::read_input(path)?.map(|bytes| fs::text(name, &bytes)).transpose()
+}
+
+/// Reads a file now, since it may be gone after a reboot. A URL is left for later.
+pub fn capture(location: &str) -> Input {
+    let mut input = Input::awaited(location);
+    let missing = || Failure::config(format!("{location}: no such file"));
+    if !input.is_url() {
+        match read_file(location, Path::new(location)).and_then(|text| text.ok_or_else(missing)) {
+            Ok(text) => input.text = Some(text),
+            Err(fault) => input.fault = Some(fault),
+        }
+    }
+    input
+}
+
+/// Takes up the edits to those of a request's files that still exist.
+pub fn refresh(request: &mut Request) {
+    let folder = request.folder.clone();
+    for input in request.inputs().filter(|input| !input.is_url() && !input.location.starts_with("/dev/")) {
+        let path = folder.join(&input.location);
+        if path.is_file() {
+            *input = Input { location: input.location.clone(), ..capture(&path.to_string_lossy()) };
+        }
+    }
+}
+
+/// Why an input could not be had, with the HTTP error if there is one to pace by.
+pub type Unavailable = (Failure, Option<http::Error>);
+
+/// Gets the text of an input that has none yet.
+pub async fn fetch(input: &Input, credentials: &Fetch, proxies: &Proxies) -> Result<String, Unavailable> {
+    let name = input.name();
+    let unavailable = |why: &str| Failure::new(Reason::ConfigUnavailable, format!("{name}: {why}"));
+    if !input.is_url() {
+        let text = read_file(name, Path::new(name)).map_err(|failure| (failure, None))?;
+        return text.filter(|text| !text.is_empty()).ok_or_else(|| (unavailable("not there yet"), None));
+    }
+    let (url, digest) =
+        input.location.split_once("#sha256=").map_or((&*input.location, None), |(url, digest)| (url, Some(digest)));
+    if !url.starts_with("https://") || url.contains('#') {
+        return Err((
+            Failure::config(format!("{name}: a URL must start with https://, and may end in #sha256=DIGEST")),
+            None,
+        ));
+    }
+    let token = credentials
+        .token_file
+        .as_deref()
+        .map(fs::read_secret)
+        .transpose()
+        .map_err(|failure| (unavailable(&failure.message), None))?;
+    let get = async {
+        Client::new(url, &Tls::from_files(credentials.ca_file.as_deref(), &[])?, proxies)?
+            .with_token(token)
+            .get("")
+            .await
+    };
+    let body = get.await.map_err(|error| (unavailable(&error.to_string().replace(url, name)), Some(error)))?.body;
+    let actual = pki::sha256(&body);
+    if digest.is_some_and(|digest| !digest.eq_ignore_ascii_case(&actual)) {
+        return Err((Failure::config(format!("{name}: its digest is sha256:{actual}, not the one asked for")), None));
+    }
+    fs::text(name, &body).map_err(|failure| (failure, None))
+}
+
+/// Whatever else lies in conf.d, such as `a.yaml~` or `a.yaml.dpkg-old`, is skipped.
+fn is_layer(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let has_ending = name.rsplit_once('.').is_none_or(|(_, ending)| ["yaml", "yml", "json", "conf"].contains(&ending));
+    has_ending && !name.starts_with(['.', '#']) && !name.ends_with('~') && name != "readme"
+}
+
+fn drop_ins(root: &Root, folder: &str, faults: &mut Vec<Failure>) -> Vec<Source> {
+    let entries = fs::list(&root.follow(folder)).map_err(|fault| faults.push(fault)).unwrap_or_default();
+    let mut sources = Vec::new();
+    for entry in entries.iter().filter(|entry| is_layer(entry)) {
+        let name = format!("{folder}/{}", entry.file_name().unwrap_or_default().display());
+        let path = root.follow(&name);
+        match read_file(&name, &path) {
+            _ if path.is_dir() => {}
+            Ok(text) => sources.extend(text.map(|text| Source { name, text, is_primary: false })),
+            Err(fault) => faults.push(fault),
+        }
+    }
+    sources
+}
+
+/// A request's layers, read but not yet rendered. A fault in one leaves the others, and so `report`, usable.
+pub struct Config {
+    pub layers: Layers,
+    pub agent: AgentConfig,
+    pub settings: Settings,
+    pub proxies: Proxies,
+    pub findings: Findings,
+    /// Inputs that could not be read at all.
+    pub faults: Vec<Failure>,
+    /// The tokens and certificate keys of every layer, overridden ones included.
+    pub secrets: Vec<String>,
+}
+
+impl Config {
+    pub fn read(root: &Root, request: &Request) -> Self {
+        let mut faults: Vec<_> =
+            request.config.iter().chain(&request.layers).filter_map(|input| input.fault.clone()).collect();
+        let source = |input: &Input, is_primary| {
+            Some(Source { name: input.name().to_owned(), text: input.text.clone()?, is_primary })
+        };
+        let flags = |is_primary: bool| {
+            let text = request.flags_layer.clone().filter(|_| is_primary == request.config.is_none())?;
+            Some(Source { name: flags::LAYER_NAME.to_owned(), text, is_primary })
+        };
+        let mut sources = drop_ins(root, paths::IMAGE_LAYERS, &mut faults);
+        sources.extend(request.config.as_ref().and_then(|config| source(config, true)).or(flags(true)));
+        sources.extend(drop_ins(root, paths::OPERATOR_LAYERS, &mut faults));
+        sources.extend(request.layers.iter().filter_map(|layer| source(layer, false)).chain(flags(false)));
+
+        let mut findings = Findings::default();
+        let layers = Layers::parse(&sources, &mut findings);
+        let secrets: Vec<_> = layers.documents.iter().flat_map(|document| Intent::secrets_in(&document.body)).collect();
+        secrets.iter().for_each(|secret| remember(secret));
+        let mut agent = AgentConfig::of(&layers, &mut findings);
+        let absolute = |path: &Option<std::path::PathBuf>| path.as_ref().map(|path| request.folder.join(path));
+        agent.token_file =
+            absolute(&request.token_file).or(agent.token_file).filter(|_| request.action == Action::Join);
+        agent.fetch.ca_file = absolute(&request.fetch.ca_file).or(agent.fetch.ca_file);
+        agent.fetch.token_file = absolute(&request.fetch.token_file).or(agent.fetch.token_file);
+        let mut variables = environment();
+        variables.retain(|name, _| name.starts_with(ENV_PREFIX));
+        variables.extend(request.environment.clone());
+        let settings = Settings::of(&agent, &variables, &mut findings);
+        Self { layers, agent, settings, proxies: Proxies::of(&variables), findings, faults, secrets }
+    }
+
+    /// Fails if any layer could not be read or parsed, since rendering the rest would only add false faults.
+    pub fn check(&self) -> Result<()> {
+        self.faults.first().map_or_else(|| self.findings.check(), |fault| Err(fault.clone()))
+    }
+
+    /// The token in the token file, if there is such a file.
+    pub fn token(&self) -> Result<Option<String>> {
+        let Some(path) = &self.agent.token_file else { return Ok(None) };
+        let token = fs::peek(path).map(|text| text.trim_start_matches('\u{feff}').trim().to_owned());
+        token.iter().for_each(|token| remember(token));
+        let fault = if token.is_some() { "holds no token like abcdef.<16 characters>" } else { "cannot be read" };
+        let failure = || {
+            Failure::new(Reason::TokenNotAccepted, format!("the token file {} {fault}", path.display()))
+                .hint("write a bootstrap token to it")
+        };
+        token.filter(|token| kubeadm::is_token(token)).map(Some).ok_or_else(failure)
+    }
+
+    /// Renders with the token file's token, or with a stand-in and a warning if there is none yet.
+    pub fn render(&self, version: Version, action: Option<Action>, cluster: Option<&Cluster>) -> (Rendered, Findings) {
+        let mut findings = self.findings.clone();
+        let origin = Origin::named("the token file");
+        let token = self.token().unwrap_or_else(|failure| {
+            findings.warn(&origin, format!("{}; a stand-in takes its place here", failure.message));
+            Some(STAND_IN_TOKEN.to_owned())
+        });
+        let mut layers = std::borrow::Cow::Borrowed(&self.layers);
+        if let Some(token) = token {
+            let is_by_file =
+                self.layers.of_kind(kubeadm::JOIN).any(|document| document.body.get("discovery.file").is_some());
+            let mut body = Node::default();
+            let fields = ["discovery.tlsBootstrapToken", "discovery.bootstrapToken.token"];
+            fields[..if is_by_file { 1 } else { 2 }]
+                .iter()
+                .for_each(|field| body.set(field, Node::text(&token, &origin)));
+            let (kind, api_version) = (kubeadm::JOIN.to_owned(), kubeadm::V1BETA4.to_owned());
+            layers.to_mut().documents.push(Document { kind, api_version, body, is_primary: false });
+        }
+        (kubeadm::render(&layers, &Target { version, action, cluster }, &mut findings), findings)
+    }
+}
+
+/// A token's ID is public.
+fn remember(secret: &str) {
+    redact::remember(secret.split_once('.').map_or(secret, |(_, secret)| secret));
+}
+
+/// The kubeadm on a request's PATH.
+pub struct Kubeadm {
+    pub path: std::path::PathBuf,
+    pub version: Version,
+}
+
+impl Kubeadm {
+    pub async fn find(request: &Request) -> Result<Self> {
+        let path = find_kubeadm(request.environment.get("PATH").map_or("/usr/local/bin:/usr/bin", String::as_str))?;
+        let command = Command::new(&path, ["version", "-o", "short"]).within(&request.environment, &request.folder);
+        let version =
+            command.output(Duration::from_secs(60)).await.and_then(|text| text.parse().map_err(Failure::host));
+        Ok(Self { version: version.map_err(|failure| Failure::new(Reason::KubeadmFailed, failure.message))?, path })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn leftovers_in_conf_d_are_no_layers() {
+        assert!(["a.yaml", "a.yml", "a.JSON", "10-gpu"].iter().all(|name| is_layer(Path::new(name))));
+        for name in [
+            "a.yaml~",
+            "a~",
+            ".a.yaml.swp",
+            ".#a.yaml",
+            "#a.yaml#",
+            "a.yaml.dpkg-old",
+            "a.yaml.rpmnew",
+            "a.yaml.bak",
+            "README",
+            "README.md",
+        ] {
+            assert!(!is_layer(Path::new(name)), "{name}");
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! A request with its config read, rendered and checked for the kubeadm at hand.
+
+use std::path::{Path, PathBuf};
+
+use crate::config::agent::Action;
+use crate::config::{Findings, Severity};
+use crate::failure::{Failure, Reason, Result};
+use crate::files::{self, Specs};
+use crate::host::{Root, fs, machine, paths};
+use crate::inputs::{Config, Kubeadm};
+use crate::kubeadm::{Cluster, Discovery, Intent, Rendered, Role, Version};
+use crate::net::http::{Client, Tls, Trust};
+use crate::net::kube::Kubeconfig;
+use crate::net::{discovery, pki};
+use crate::node::kubelet;
+use crate::store::{Input, Request};
+
+pub struct Job {
+    pub request: Request,
+    pub config: Config,
+    pub kubeadm: Kubeadm,
+    /// Without the cluster's configuration.
+    pub rendered: Rendered,
+    pub intent: Intent,
+    pub specs: Specs,
+    pub findings: Findings,
+}
+
+impl Job {
+    /// Changes nothing on the node.
+    pub async fn new(root: &Root, request: Request, config: Config) -> Result<Self> {
+        config.check()?;
+        let kubeadm = Kubeadm::find(&request).await?;
+        let (rendered, mut findings) = config.render(kubeadm.version, Some(request.action), None);
+        let specs = files::specs(&config.agent, Some(root), &mut findings);
+        if kubeadm.version < Version::OLDEST {
+            let origin = crate::yaml::Origin::named(&kubeadm.path.to_string_lossy());
+            findings.add(
+                Severity::Warning,
+                &origin,
+                format!("kubeadm {} is older than any that the agent was tried with", kubeadm.version),
+            );
+        }
+        findings.check()?;
+        let intent = Intent::of(&rendered, &request.passed, &machine::hostname());
+        Ok(Self { request, config, kubeadm, rendered, intent, specs, findings })
+    }
+
+    pub fn render_for(&self, cluster: &Cluster) -> Result<Rendered> {
+        let (rendered, findings) = self.config.render(self.kubeadm.version, Some(self.request.action), Some(cluster));
+        findings.check().map(|()| rendered)
+    }
+
+    /// A path in the config, which kubeadm would read from the caller's folder.
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.request.folder.join(path)
+    }
+
+    pub fn user_patches(&self) -> Option<PathBuf> {
+        let main = self.rendered.document(crate::kubeadm::main_kind(self.request.action));
+        let named = if self.rendered.patches.is_empty() {
+            main?.get_str("patches.directory")
+        } else {
+            self.rendered.user_patches.as_deref()
+        };
+        named.map(|folder| self.path(folder))
+    }
+
+    /// The files that the config names, which may be in /run and so gone after a reboot.
+    pub fn named_files(&self, root: &Root) -> Vec<PathBuf> {
+        let patches = self.user_patches().into_iter().flat_map(|folder| {
+            fs::list_deep(&root.follow(&folder)).unwrap_or_default().into_iter().map(move |name| folder.join(name))
+        });
+        let discovery = match &self.intent.discovery {
+            Discovery::File(path) if !path.contains("://") => Some(self.path(path)),
+            _ => None,
+        };
+        patches.chain(discovery).chain(self.config.agent.token_file.clone()).collect()
+    }
+
+    /// Whether the token file now holds another token than the one this job was rendered with.
+    pub fn token_has_changed(&self) -> bool {
+        self.config.token().is_ok_and(|token| token.is_some() && token != self.intent.tls_token)
+    }
+
+    /// The kubeconfig of file discovery. It may be one that only kubeadm can read.
+    pub async fn discovery_file(
+        &self,
+        root: &Root,
+        location: &str,
+    ) -> Result<Option<Kubeconfig>, crate::inputs::Unavailable> {
+        if !location.contains("://") {
+            let path = self.path(location);
+            let missing = || {
+                (
+                    Failure::new(Reason::ConfigUnavailable, format!("the discovery file {location} is not there yet")),
+                    None,
+                )
+            };
+            return root.follow(&path).exists().then(|| Kubeconfig::load(root, path)).ok_or_else(missing);
+        }
+        let text = crate::inputs::fetch(&Input::awaited(location), &Default::default(), &self.config.proxies).await;
+        Ok(text.ok().and_then(|text| Kubeconfig::parse(&text, |_| None)))
+    }
+
+    /// Fails if the machine's kubelet belongs to another cluster than the one asked for.
+    pub async fn check_same_cluster(&self, root: &Root) -> Result<()> {
+        let Some(own) = Kubeconfig::load(root, paths::KUBELET_CONF) else { return Ok(()) };
+        let wanted = match &self.intent.discovery {
+            Discovery::Token { pins, .. } if !pins.is_empty() => Some(pins.clone()),
+            Discovery::Token { endpoint, .. } => {
+                let tls = Tls { trust: Trust::Anyone, identity: None };
+                let info = async {
+                    Client::new(&format!("https://{endpoint}"), &tls, &self.config.proxies)?
+                        .get_json(discovery::CLUSTER_INFO)
+                        .await
+                };
+                match info.await {
+                    Ok(info) => discovery::kubeconfig(&info).and_then(|config| config.ca).map(|ca| pki::pins(&ca)),
+                    // Our own half-finished join may have to be mended before the API can answer.
+                    Err(_) if own.identity.is_none() || own.server.ends_with(endpoint) => None,
+                    Err(error) => return Err(crate::node::verify::Obstacle::api(endpoint, error).failure),
+                }
+            }
+            Discovery::File(location) => self
+                .discovery_file(root, location)
+                .await
+                .ok()
+                .flatten()
+                .and_then(|config| config.ca)
+                .map(|ca| pki::pins(&ca)),
+            Discovery::None => None,
+        };
+        match own.ca.zip(wanted) {
+            Some((ca, wanted)) if !pki::is_pinned(&ca, &wanted) => {
+                Err(elsewhere(format!("this machine belongs to the cluster at {}, whose CA is another", own.server)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails if the node that this machine already is cannot pass for the one asked for.
+    pub fn check_same_node(&self, root: &Root) -> Result<()> {
+        let is_control_plane = root.at(Path::new(paths::MANIFESTS).join("kube-apiserver.yaml")).exists();
+        if self.intent.role == Role::ControlPlane && !is_control_plane {
+            let command = if self.request.action == Action::Init { "an init" } else { "a control-plane join" };
+            return Err(elsewhere(format!("this machine is already a worker, and this is {command}")));
+        }
+        match kubelet::credentials(root).and_then(|own| own.node_name()) {
+            Some(name) if name != self.intent.node_name && self.intent.node_name != machine::hostname() => {
+                Err(elsewhere(format!("this machine is already the node {name}, not {}", self.intent.node_name)))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+pub fn elsewhere(message: String) -> Failure {
+    Failure::new(Reason::AlreadyJoinedElsewhere, message)
+}

@@ -1,0 +1,41 @@
+//! Turns a freshly booted machine into a Kubernetes node with kubeadm, and says why when it cannot.
+//!
+//! A module imports only from those above it; `docs/architecture.md` has the picture.
+
+pub mod address;
+pub mod duration;
+pub mod redact;
+
+pub mod failure;
+
+pub mod yaml;
+
+pub mod args;
+pub mod host;
+pub mod merge;
+
+pub mod config;
+pub mod net;
+
+pub mod kubeadm;
+pub mod pace;
+
+pub mod status;
+
+pub mod publisher;
+pub mod store;
+
+pub mod inputs;
+pub mod node;
+
+pub mod files;
+
+pub mod bundle;
+pub mod job;
+
+pub mod report;
+pub mod run;
+
+pub mod service;
+
+pub mod cli;

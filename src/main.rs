@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    kubeadm_agent::cli::main()
+}

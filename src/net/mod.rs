@@ -1,0 +1,9 @@
+//! Talking to API servers, etcd, the container runtime and web servers.
+
+pub mod cri;
+pub mod discovery;
+pub mod etcd;
+pub mod http;
+pub mod kube;
+pub mod pki;
+pub mod proxy;

@@ -1,0 +1,178 @@
+//! The files that kubeadm and the kubelet write: which of them are the agent's, and which of those are torn.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use super::pods::{Manifest, manifest_path};
+use crate::args::Component;
+use crate::failure::Result;
+use crate::host::{Root, fs, paths};
+use crate::net::kube::Kubeconfig;
+use crate::net::pki;
+use crate::store::Footprint;
+use crate::yaml::{self, Node};
+
+pub const USUAL_PKI: &str = "/etc/kubernetes/pki";
+const KUBELET_PKI: &str = "/var/lib/kubelet/pki";
+const KUBECONFIGS: [&str; 6] =
+    ["admin", "super-admin", "kubelet", "bootstrap-kubelet", "controller-manager", "scheduler"];
+const AUTHORITIES: [&str; 3] = ["ca", "front-proxy-ca", "etcd/ca"];
+const LEAVES: [&str; 7] = [
+    "apiserver",
+    "apiserver-kubelet-client",
+    "apiserver-etcd-client",
+    "front-proxy-client",
+    "etcd/server",
+    "etcd/peer",
+    "etcd/healthcheck-client",
+];
+
+/// Those of kubeadm's and the kubelet's files that exist, by their paths on the node.
+pub fn present(root: &Root, pki: &Path) -> BTreeSet<PathBuf> {
+    let kubeconfigs = KUBECONFIGS.map(|name| PathBuf::from(format!("/etc/kubernetes/{name}.conf")));
+    let keys = AUTHORITIES
+        .iter()
+        .chain(&LEAVES)
+        .chain(&["sa"])
+        .flat_map(|name| ["crt", "key", "pub"].map(|half| pki.join(format!("{name}.{half}"))));
+    let kubelets =
+        [paths::KUBELET_CONFIG, paths::KUBELET_FLAGS, "/var/lib/kubelet/instance-config.yaml"].map(PathBuf::from);
+    let kubelet_keys = fs::list(&root.at(KUBELET_PKI))
+        .unwrap_or_default()
+        .into_iter()
+        .filter_map(|path| Some(Path::new(KUBELET_PKI).join(path.file_name()?)));
+    let kubelet_keys = kubelet_keys.filter(|path| {
+        path.extension().is_some_and(|ending| ["pem", "crt", "key"].iter().any(|known| ending == *known))
+    });
+    let all = kubeconfigs
+        .into_iter()
+        .chain(keys)
+        .chain(kubelets)
+        .chain(kubelet_keys)
+        .chain(Component::CONTROL_PLANE.map(manifest_path));
+    all.filter(|path| root.at(path).symlink_metadata().is_ok()).collect()
+}
+
+/// Takes stock before kubeadm first runs. `cluster` is the ClusterConfiguration of a control plane.
+pub fn survey(root: &Root, cluster: Option<&Node>) -> Footprint {
+    let setting = |path, default| PathBuf::from(cluster.and_then(|cluster| cluster.get_str(path)).unwrap_or(default));
+    let pki = setting("certificatesDir", USUAL_PKI);
+    let etcd_data = cluster
+        .filter(|cluster| cluster.get("etcd.external").is_none())
+        .map(|_| setting("etcd.local.dataDir", "/var/lib/etcd"));
+    let had_etcd_data = etcd_data.as_ref().is_some_and(|folder| root.at(folder.join("member")).exists());
+    Footprint { foreign: present(root, &pki), pki, etcd_data, had_etcd_data }
+}
+
+pub fn ours(root: &Root, footprint: &Footprint) -> BTreeSet<PathBuf> {
+    &present(root, &footprint.pki) - &footprint.foreign
+}
+
+/// Whether a file is whole, as far as its content can tell.
+pub fn is_sound(path: &Path, text: &str) -> bool {
+    let document = || yaml::parse("", text).ok().and_then(|documents| documents.into_iter().next());
+    let is_whole = match path.extension().and_then(|ending| ending.to_str()).unwrap_or_default() {
+        "crt" => pki::has_certificate(text),
+        "key" => pki::has_private_key(text),
+        "pub" => pki::has_public_key(text),
+        "pem" => pki::has_certificate(text) && pki::has_private_key(text),
+        "env" => text.ends_with("\"\n"),
+        "conf" => {
+            let has_user =
+                document().is_some_and(|config| config.items("users").iter().any(|user| user.get("user").is_some()));
+            let is_usable = |config: Kubeconfig| config.identity.is_some() || !text.contains("client-certificate-data");
+            has_user && Kubeconfig::parse(text, |_| None).is_some_and(is_usable)
+        }
+        _ if path.starts_with(paths::MANIFESTS) => Manifest::parse(text).is_some(),
+        _ => document().is_some_and(|document| document.as_map().is_some()),
+    };
+    is_whole && text.ends_with('\n')
+}
+
+/// The files that must go so that kubeadm can make them again: the torn ones, and those that depend on them.
+pub fn doomed(
+    ours: &BTreeSet<PathBuf>,
+    torn: &BTreeSet<PathBuf>,
+    footprint: &Footprint,
+    makes_authorities: bool,
+) -> BTreeSet<PathBuf> {
+    let is_good = |path: &PathBuf| (ours.contains(path) || footprint.foreign.contains(path)) && !torn.contains(path);
+    let pair = |name: &str| {
+        [if name == "sa" { "pub" } else { "crt" }, "key"].map(|half| footprint.pki.join(format!("{name}.{half}")))
+    };
+    let is_broken = |pair: &[PathBuf; 2]| pair.iter().any(|half| ours.contains(half)) && !pair.iter().all(is_good);
+    let mut pairs: Vec<_> = LEAVES.map(pair).into();
+    pairs.push(["crt", "key"].map(|half| Path::new(KUBELET_PKI).join(format!("kubelet.{half}"))));
+    let mut doomed = torn.clone();
+    // A join is given its CAs, and a worker only the certificate, so half a CA is no fault there.
+    if makes_authorities {
+        pairs.extend(AUTHORITIES.map(pair).into_iter().chain([pair("sa")]));
+        if AUTHORITIES.map(pair).iter().any(is_broken) {
+            doomed.extend(LEAVES.into_iter().flat_map(pair));
+            doomed.extend(
+                ours.iter()
+                    .filter(|path| path.extension().is_some_and(|ending| ending == "conf" || ending == "pem"))
+                    .cloned(),
+            );
+        }
+    }
+    doomed.extend(pairs.into_iter().filter(is_broken).flatten());
+    &doomed & ours
+}
+
+/// Removes the agent's own torn files, and says which.
+pub fn remove_torn(root: &Root, footprint: &Footprint, is_init: bool) -> Result<BTreeSet<PathBuf>> {
+    let ours = ours(root, footprint);
+    // The kubelet writes some of these while it runs, so a file is torn only if it stays so.
+    let is_torn = |path: &&PathBuf| !fs::peek(&root.follow(path)).is_some_and(|text| is_sound(path, &text));
+    let torn = || ours.iter().filter(is_torn).cloned().collect();
+    if doomed(&ours, &torn(), footprint, is_init).is_empty() {
+        return Ok(BTreeSet::new());
+    }
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    let doomed = doomed(&self::ours(root, footprint), &torn(), footprint, is_init);
+    for path in &doomed {
+        tracing::info!("removing {}, which an earlier attempt left unusable", path.display());
+        fs::remove(&root.at(path))?;
+    }
+    Ok(doomed)
+}
+
+/// kubeadm syncs nothing, and a node must not be called joined while a power cut could undo that.
+pub fn make_durable(root: &Root, footprint: &Footprint) -> Result<()> {
+    let files = present(root, &footprint.pki);
+    let with_folders: BTreeSet<_> = files.iter().flat_map(|file| file.ancestors().take(3)).collect();
+    with_folders.iter().try_for_each(|path| fs::sync(&root.follow(path)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn doomed_of(ours: &str, foreign: &str, torn: &str, is_init: bool) -> String {
+        let set = |names: &str| names.split_whitespace().map(|name| Path::new("/p").join(name)).collect();
+        let footprint = Footprint { foreign: set(foreign), pki: "/p".into(), ..Footprint::default() };
+        let doomed = doomed(&set(ours), &set(torn), &footprint, is_init);
+        doomed.iter().map(|path| path.strip_prefix("/p").unwrap().to_str().unwrap()).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn half_a_pair_goes_whole() {
+        assert_eq!(
+            doomed_of("apiserver.crt apiserver.key ca.crt", "", "apiserver.key", false),
+            "apiserver.crt apiserver.key"
+        );
+        assert_eq!(doomed_of("etcd/peer.key ca.crt", "", "", false), "etcd/peer.key");
+    }
+
+    #[test]
+    fn a_torn_ca_of_an_init_takes_what_it_signed() {
+        let ours = "ca.crt ca.key apiserver.crt apiserver.key admin.conf sa.key sa.pub";
+        assert_eq!(doomed_of(ours, "", "ca.key", true), "admin.conf apiserver.crt apiserver.key ca.crt ca.key");
+    }
+
+    #[test]
+    fn a_file_that_was_there_before_never_goes() {
+        assert_eq!(doomed_of("apiserver.crt", "apiserver.key ca.crt", "apiserver.crt", true), "apiserver.crt");
+    }
+}

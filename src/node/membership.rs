@@ -1,0 +1,189 @@
+//! This node's place in a stacked etcd cluster. It only ever removes this node's own learner.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures_util::future::{join_all, select_ok};
+
+use super::pods::{Manifest, manifest_path};
+use crate::address;
+use crate::args::Component;
+use crate::failure::{Failure, Reason, Result};
+use crate::host::{Root, fs, machine, paths, process};
+use crate::net::etcd::{Etcd, Member};
+use crate::net::http::{self, Client, Fault, Tls};
+use crate::net::kube::Kubeconfig;
+use crate::net::proxy::Proxies;
+use crate::store::Footprint;
+
+const ETCD_PODS: &str =
+    "/api/v1/namespaces/kube-system/pods?labelSelector=component%3Detcd,tier%3Dcontrol-plane&resourceVersion=0";
+const CLIENT_URL: &str = "kubeadm.kubernetes.io/etcd.advertise-client-urls";
+
+pub struct Membership<'a> {
+    root: &'a Root,
+    footprint: &'a Footprint,
+    tls: Tls,
+}
+
+/// The cluster's members as one of the others sees them.
+pub struct View {
+    via: Etcd,
+    pub ours: Option<Member>,
+    pub others: Vec<Member>,
+}
+
+/// Where the cluster's members listen, by their pods.
+pub async fn endpoints(root: &Root, proxies: &Proxies) -> Option<Vec<String>> {
+    let pods = Kubeconfig::load(root, paths::ADMIN_CONF)?.client(proxies).ok()?.get_json(ETCD_PODS).await.ok()?;
+    let urls = pods["items"].as_array()?.iter().filter_map(|pod| pod["metadata"]["annotations"][CLIENT_URL].as_str());
+    Some(urls.map(str::to_owned).collect())
+}
+
+/// Whether etcd answers, but has no gateway for the agent to ask.
+pub fn has_no_gateway(error: &http::Error) -> bool {
+    matches!(error.fault, Fault::Status(400 | 401 | 403 | 404 | 415))
+}
+
+/// The local member, reached as the local API server reaches it.
+pub fn local(root: &Root) -> Option<Result<Etcd, http::Error>> {
+    let (etcd, api) = (Manifest::read(root, Component::Etcd)?, Manifest::read(root, Component::ApiServer)?);
+    let [ca, certificate, key] =
+        ["etcd-cafile", "etcd-certfile", "etcd-keyfile"].map(|flag| root.follow(api.flag(flag).unwrap_or_default()));
+    let url = etcd.flag("advertise-client-urls")?.split(',').next()?;
+    Some(Tls::from_files(Some(&ca), &[&certificate, &key]).and_then(|tls| Etcd::new(url, &tls)))
+}
+
+pub async fn local_votes(root: &Root) -> bool {
+    let Some(Ok(etcd)) = local(root) else { return false };
+    etcd.is_voter().await.unwrap_or(false)
+}
+
+impl<'a> Membership<'a> {
+    /// Nothing without stacked etcd, or before kubeadm has made the certificates, when there is no member either.
+    pub fn new(root: &'a Root, footprint: &'a Footprint) -> Option<Self> {
+        footprint.etcd_data.as_ref()?;
+        let [ca, certificate, key] = ["etcd/ca.crt", "apiserver-etcd-client.crt", "apiserver-etcd-client.key"]
+            .map(|name| root.follow(footprint.pki.join(name)));
+        Some(Self { root, footprint, tls: Tls::from_files(Some(&ca), &[&certificate, &key]).ok()? })
+    }
+
+    pub fn has_manifest(&self) -> bool {
+        let path = manifest_path(Component::Etcd);
+        self.root.at(&path).exists() && !self.footprint.foreign.contains(&path)
+    }
+
+    /// The data of our own member, if it has started.
+    pub fn data(&self) -> Option<PathBuf> {
+        let folder = self.root.follow(self.footprint.etcd_data.as_ref()?.join("member"));
+        (folder.exists() && !self.footprint.had_etcd_data).then_some(folder)
+    }
+
+    /// Asks other members only, since our own may have been removed without knowing it.
+    pub async fn view(&self, endpoints: &[String]) -> Result<View, http::Error> {
+        let own_urls = Manifest::read(self.root, Component::Etcd)
+            .and_then(|pod| Some(pod.flag("initial-advertise-peer-urls")?.to_owned()));
+        let addresses = machine::addresses();
+        let peers = endpoints.iter().filter(|url| !is_at(url, &addresses)).map(|url| {
+            Box::pin(async move {
+                let etcd = Etcd::new(url, &self.tls)?;
+                let members = etcd
+                    .members()
+                    .await
+                    .map_err(|error| http::Error { detail: format!("{url}: {}", error.detail), ..error })?;
+                Ok((etcd, members))
+            })
+        });
+        let peers: Vec<_> = peers.collect();
+        if peers.is_empty() {
+            return Err(http::Error::new(Fault::Local, "no other member is known"));
+        }
+        let ((via, members), _) = select_ok(peers).await?;
+        let (ours, others): (Vec<_>, _) =
+            members.into_iter().partition(|member| is_ours(member, own_urls.as_deref(), &addresses));
+        Ok(View { via, ours: ours.into_iter().next(), others })
+    }
+
+    /// What in the cluster keeps our member from being added or promoted.
+    pub async fn obstacle(&self, view: &View) -> Option<Failure> {
+        let removal = |member: &Member| {
+            let pki = self.footprint.pki.join("etcd");
+            let pki = pki.display();
+            format!(
+                "if that node is gone for good, run on a control-plane node: etcdctl --endpoints {} --cacert {pki}/ca.crt \
+                 --cert {pki}/peer.crt --key {pki}/peer.key member remove {}",
+                view.via.url(),
+                member.hex_id()
+            )
+        };
+        if let Some(learner) = view.others.iter().find(|member| member.is_learner && view.ours.is_none()) {
+            let message = format!(
+                "another node's etcd learner, {} with ID {}, holds the only place for one",
+                learner.describe(),
+                learner.hex_id()
+            );
+            return Some(Failure::new(Reason::EtcdLearnerBlocked, message).hint(removal(learner)));
+        }
+        // Before we have a member, every voter must answer kubeadm. After, ours must reach them as a peer.
+        let is_member = self.has_manifest();
+        let voters =
+            view.others.iter().chain(view.ours.iter().filter(|_| !is_member)).filter(|member| !member.is_learner);
+        let knocks = voters.map(|member| async move {
+            let url = if is_member { member.peer_urls.first() } else { member.client_urls.first() }?;
+            let error =
+                Client::new(url, &self.tls, &Proxies::default()).ok()?.knock(Duration::from_secs(2)).await.err()?;
+            let failure = Failure::new(
+                Reason::EtcdUnhealthy,
+                format!("etcd member {} cannot be reached at {url}: {error}", member.name),
+            );
+            Some(if is_member { failure } else { failure.hint(removal(member)) })
+        });
+        join_all(knocks).await.into_iter().flatten().next()
+    }
+
+    /// Takes our learner out of the cluster, if there is one, and clears the way for a new one. Its data is set
+    /// aside, not deleted. Does nothing to a voter.
+    pub async fn retire(&self, view: &View) -> Result<()> {
+        match &view.ours {
+            Some(member) if !member.is_learner => return Ok(()),
+            Some(learner) => {
+                tracing::info!("removing our own etcd learner {}", learner.hex_id());
+                let failed =
+                    |error| Failure::new(Reason::EtcdUnhealthy, format!("cannot remove our own etcd learner: {error}"));
+                view.via.remove(learner).await.map_err(failed)?;
+            }
+            None => {}
+        }
+        if self.has_manifest() {
+            fs::remove(&self.root.at(manifest_path(Component::Etcd)))?;
+        }
+        let Some(data) = self.data() else { return Ok(()) };
+        let stopped = async {
+            while process::is_running(Component::Etcd.program()) {
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
+        };
+        let still_runs = |_| Failure::new(Reason::EtcdUnhealthy, "our etcd is no longer a member, but still runs");
+        tokio::time::timeout(Duration::from_secs(45), stopped).await.map_err(still_runs)?;
+        let aside = (1..)
+            .map(|number| data.with_file_name(format!("removed-member-{number}")))
+            .find(|path| !path.exists())
+            .unwrap_or_default();
+        tracing::info!("moving the data of our removed etcd member to {}", aside.display());
+        fs::rename(&data, &aside)
+    }
+}
+
+fn is_at(url: &str, addresses: &[IpAddr]) -> bool {
+    address::ip_of_url(url).is_some_and(|ip| addresses.contains(&ip))
+}
+
+/// Our manifest says which member is ours. kubeadm adds the member before it writes that, so until then our
+/// addresses do.
+fn is_ours(member: &Member, own_urls: Option<&str>, addresses: &[IpAddr]) -> bool {
+    member
+        .peer_urls
+        .iter()
+        .any(|url| own_urls.is_some_and(|own| own.split(',').any(|own| own == url)) || is_at(url, addresses))
+}

@@ -1,0 +1,112 @@
+//! How long to wait before the next probe or attempt.
+
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ConstantBackoff, ConstantBuilder, ExponentialBackoff, ExponentialBuilder};
+
+use crate::net::http;
+
+// backon's jitter adds up to the delay again, so each mean is one and a half times the figure here.
+const QUICK: Duration = Duration::from_millis(140);
+/// Lasts about 30 s, and is not refilled within a run.
+const QUICK_PROBES: usize = 140;
+/// A mean of 6 s, a little slower than kubeadm's own 5 s poll.
+const SLOWEST: Duration = Duration::from_secs(4);
+
+/// Differs from machine to machine, so that a fleet does not retry in step.
+pub fn random_seed() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
+}
+
+pub fn exponential(from: Duration, factor: f32, to: Duration, seed: u64) -> ExponentialBackoff {
+    let builder = ExponentialBuilder::new().with_min_delay(from).with_factor(factor).with_max_delay(to);
+    builder.with_jitter().with_jitter_seed(seed).without_max_times().build()
+}
+
+/// Paces the probes of one server: quick while an outage is young, slow once it is old or the server is struggling.
+pub struct Pace {
+    quick: ConstantBackoff,
+    slow: ExponentialBackoff,
+    probes: usize,
+    is_quick: bool,
+}
+
+impl Pace {
+    pub fn new(seed: u64) -> Self {
+        let quick = ConstantBuilder::new()
+            .with_delay(QUICK)
+            .with_max_times(QUICK_PROBES)
+            .with_jitter()
+            .with_jitter_seed(seed)
+            .build();
+        Self { quick, slow: exponential(Duration::from_millis(700), 1.6, SLOWEST, !seed), probes: 0, is_quick: true }
+    }
+
+    /// The wait after a probe that took `took` and failed with `error`, if HTTP was what failed.
+    pub fn after(&mut self, error: Option<&http::Error>, took: Duration) -> Duration {
+        self.probes += 1;
+        let is_overload = error.is_some_and(http::Error::is_overload);
+        let quick = if is_overload { None } else { self.quick.next() };
+        self.is_quick = quick.is_some();
+        // A slow answer is a sign of load, so only waiting on a dead route counts towards the pause.
+        let waited = if error.is_some_and(|error| error.fault == http::Fault::Tcp) { took } else { Duration::ZERO };
+        let pause = quick.or_else(|| self.slow.next()).unwrap_or(SLOWEST).saturating_sub(waited);
+        // Retry-After is the least to wait. Adding the pause to it keeps a fleet from coming back in step.
+        error
+            .and_then(|error| error.retry_after)
+            .map_or(pause, |least| if least > pause { least + pause / 2 } else { pause })
+    }
+
+    /// How long the next probe may wait for a connection. Most give up before the kernel would send its SYN again,
+    /// and some wait long enough for a slow link.
+    pub fn patience(&self) -> Duration {
+        Duration::from_millis(match (self.is_quick, self.probes) {
+            (_, 0) => 2500,
+            (true, probes) if probes % 32 == 0 => 900,
+            (true, _) => 200,
+            (false, probes) if probes % 4 == 0 => 2500,
+            (false, _) => 900,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::net::http::Fault;
+
+    /// The moments, in seconds, at which SYNs leave in ten minutes. A dropped one is sent again each second.
+    fn syns(seed: u64, error: &http::Error, is_dropped: bool) -> Vec<f64> {
+        let (mut pace, mut now, mut sent) = (Pace::new(seed), 0.0, Vec::new());
+        while now < 600.0 {
+            let took = if is_dropped { pace.patience() } else { Duration::ZERO };
+            sent.extend((0..=took.as_secs()).map(|second| now + second as f64));
+            now += (took + pace.after(Some(error), took)).as_secs_f64();
+        }
+        sent
+    }
+
+    #[test]
+    fn a_ten_minute_outage_costs_at_most_400_connection_attempts() {
+        for (seed, is_dropped) in (0..200).flat_map(|seed| [(seed, false), (seed, true)]) {
+            let count = syns(seed, &http::Error::new(Fault::Tcp, ""), is_dropped).len();
+            assert!((200..=400).contains(&count), "seed {seed}: {count}");
+        }
+    }
+
+    #[test]
+    fn a_struggling_server_gets_less_than_a_request_in_five_seconds() {
+        for (seed, code) in (0..200).flat_map(|seed| [(seed, 429), (seed, 503)]) {
+            let sent = syns(seed, &http::Error::new(Fault::Status(code), ""), false);
+            assert!(sent.iter().filter(|&&at| at < 30.0).count() <= 11, "seed {seed}");
+            assert!(sent.iter().filter(|&&at| (30.0..150.0).contains(&at)).count() <= 24, "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn retry_after_is_honoured() {
+        let error =
+            http::Error { retry_after: Some(Duration::from_secs(20)), ..http::Error::new(Fault::Status(429), "") };
+        assert!(syns(1, &error, false).windows(2).all(|pair| pair[1] - pair[0] >= 20.0));
+    }
+}

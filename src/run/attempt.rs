@@ -1,0 +1,193 @@
+//! Runs kubeadm once, whole, and says what became of it.
+
+use std::collections::VecDeque;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use super::decide::{self, Observed};
+use super::round::Next;
+use super::{Run, Witness};
+use crate::config::agent::Action;
+use crate::failure::{Failure, Reason, Result, presentable};
+use crate::host::fs::{self, Access};
+use crate::host::process::{Command, Stream};
+use crate::job::Job;
+use crate::kubeadm::{Cluster, PATCHES_DIR, Rendered, output};
+use crate::node::{kubelet, patches};
+use crate::redact;
+use crate::store::{self, Footprint};
+use crate::yaml::{Node, Origin};
+
+const ERROR_LINES: usize = 30;
+const LONGEST_LOG: u64 = 2 << 20;
+
+/// The arguments that go with a rendered config. No secret is among them.
+pub fn arguments(job: &Job, config: &std::path::Path, attempt: &decide::Attempt) -> Vec<String> {
+    let passed = &job.request.passed;
+    let list = |flag: &str, items: &[String]| (!items.is_empty()).then(|| format!("--{flag}={}", items.join(",")));
+    let command = if job.request.action == Action::Join { "join" } else { "init" };
+    let ours = [
+        passed.node_name.as_ref().map(|name| format!("--node-name={name}")),
+        list("skip-phases", &attempt.skipped_phases),
+        list("ignore-preflight-errors", &[&passed.ignored_checks[..], &attempt.ignored_checks].concat()),
+    ];
+    [command, "--config", &config.to_string_lossy()]
+        .map(str::to_owned)
+        .into_iter()
+        .chain(ours.into_iter().flatten())
+        .chain(passed.other.clone())
+        .collect()
+}
+
+impl Run<'_> {
+    pub(super) async fn attempt(
+        &self,
+        job: &Job,
+        cluster: &Cluster,
+        footprint: &Footprint,
+        observed: &Observed,
+        own_kubeconfig: Option<&str>,
+    ) -> Result<Next> {
+        let plan = decide::attempt(&job.intent, footprint, observed, &self.unknown_phases.borrow());
+        let config = self.write_config(job, job.render_for(cluster)?, own_kubeconfig)?;
+        self.publisher.update(|status| status.attempt += 1);
+        self.enter("preflight");
+        self.save(|state| {
+            state.node.footprint = Some(footprint.clone());
+            state.node.skipped_kubelet_start |= observed.kubelet_is_up;
+        })?;
+
+        let command = Command::new(&job.kubeadm.path, arguments(job, &config, &plan));
+        let (mut errors, mut is_past_preflight) = (VecDeque::new(), false);
+        let run = self.run_logged(job, command, |stream, line| match output::phase(line) {
+            Some(phase) if stream == Stream::Out => {
+                is_past_preflight |= !["preflight", "init"].contains(&phase);
+                self.enter(phase);
+            }
+            _ if stream == Stream::Error && output::is_error_text(line) => {
+                errors.drain(..errors.len().saturating_sub(ERROR_LINES));
+                errors.push_back(line.to_owned());
+            }
+            _ => {}
+        });
+        let ended = tokio::select! {
+            biased;
+            status = run => Ok(status),
+            interruption = self.watch_attempt(job, footprint) => Err(interruption),
+        };
+        self.testify(Witness::Membership, None);
+        self.copies.borrow_mut().keep_ours(self.root, footprint)?;
+        if self.copies.borrow().restore_bootstrap(self.root)? && kubelet::crash(self.root).await.is_some() {
+            kubelet::restart(self.root, "kubeadm had taken its bootstrap credentials").await;
+        }
+        let status = match ended {
+            Ok(status) => status.map_err(|error| {
+                Failure::new(Reason::KubeadmFailed, format!("cannot run {}: {error}", job.kubeadm.path.display()))
+            })?,
+            Err(interruption) => return interruption,
+        };
+        if status.success() {
+            return self.save(|state| state.node.kubeadm_succeeded = true).map(|()| Next::Done);
+        }
+        // What appears after a failed preflight, such as CAs that came late, is not kubeadm's work.
+        if !is_past_preflight
+            && observed.ours.is_empty()
+            && status.code().is_some()
+            && !self.root.at(crate::host::paths::BOOTSTRAP_CONF).exists()
+        {
+            self.save(|state| state.node.footprint = None)?;
+        }
+        self.explain_exit(job, status, errors.make_contiguous(), observed)
+    }
+
+    fn explain_exit(&self, job: &Job, status: ExitStatus, errors: &[String], observed: &Observed) -> Result<Next> {
+        let witnessed = self.causes.borrow().values().next().cloned();
+        if let Some(signal) = status.signal() {
+            let failure = Failure::new(Reason::KubeadmFailed, format!("kubeadm was killed by signal {signal}"));
+            // Being killed says nothing against the join, so it earns no strike.
+            self.publisher.count(&failure);
+            self.publisher.waiting(&failure);
+            return Ok(Next::Later);
+        }
+        let failure = output::classify(errors);
+        let is_our_skip = |phase: &&str| !job.intent.skip_phases.iter().any(|theirs| theirs == phase);
+        if output::unknown_phase(&failure.message)
+            .filter(is_our_skip)
+            .is_some_and(|phase| self.unknown_phases.borrow_mut().insert(phase.to_owned()))
+        {
+            return Ok(Next::Again);
+        }
+        match failure.reason {
+            // Our kubelet got its certificate between our look and kubeadm's.
+            Reason::NodeNameTaken
+                if !observed.kubelet_is_up && kubelet::credentials(self.root).is_some() && witnessed.is_none() =>
+            {
+                Ok(Next::Later)
+            }
+            // kubeadm saw only that something timed out. Our own probes saw why.
+            Reason::KubeletUnhealthy
+            | Reason::ControlPlaneUnhealthy
+            | Reason::EtcdUnhealthy
+            | Reason::EtcdLearnerBlocked
+            | Reason::ApiUnreachable
+            | Reason::KubeadmFailed => Err(witnessed.unwrap_or(failure)),
+            _ => Err(failure),
+        }
+    }
+
+    fn write_config(
+        &self,
+        job: &Job,
+        mut rendered: Rendered,
+        own_kubeconfig: Option<&str>,
+    ) -> Result<std::path::PathBuf> {
+        let origin = Origin::named("kubeadm-agent");
+        let has_patches = !rendered.patches.is_empty();
+        if has_patches {
+            patches::copy_users(self.root, job.user_patches().map(|folder| self.root.follow(folder)).as_deref())?;
+            patches::write(self.root, &rendered.patches)?;
+        }
+        if let Some(main) = rendered.main_mut() {
+            let text = |path: &str| Node::text(self.root.at(path).to_string_lossy(), &origin);
+            if has_patches {
+                main.set("patches.directory", text(PATCHES_DIR));
+            }
+            if let Some(path) = own_kubeconfig {
+                main.take("discovery.bootstrapToken");
+                main.take("discovery.tlsBootstrapToken");
+                main.set("discovery.file.kubeConfigPath", text(path));
+            }
+        }
+        let folder = self.root.state(store::SCRATCH);
+        fs::make_folder(&folder, 0o700)?;
+        let path = folder.join("kubeadm.yaml");
+        fs::write(&path, rendered.text(), Access::PRIVATE).map(|()| path)
+    }
+
+    /// Runs a program as the caller would have. Its output is redacted before anyone, `on_line` included, sees it.
+    pub(super) async fn run_logged(
+        &self,
+        job: &Job,
+        command: Command,
+        mut on_line: impl FnMut(Stream, &str),
+    ) -> std::io::Result<ExitStatus> {
+        let path = self.root.state(store::LOG);
+        let mut streams = [redact::Lines::default(), redact::Lines::default()];
+        let log = |line: &str| {
+            tracing::debug!("{}", presentable(line));
+            if path.metadata().is_ok_and(|log| log.len() > LONGEST_LOG) {
+                let _ = fs::rename(&path, &path.with_extension("old"));
+            }
+            // A full disk must not stop a join that needs no more of it.
+            let _ = fs::append(&path, &format!("{line}\n"), true);
+        };
+        log(&format!("--- {} {command}", crate::publisher::now()));
+        let run = command.within(&job.request.environment, &job.request.folder).run(|stream, line| {
+            if let Some(line) = streams[stream as usize].redact(line) {
+                log(&line);
+                on_line(stream, &line);
+            }
+        });
+        run.await
+    }
+}

@@ -1,0 +1,312 @@
+//! The engine as a process: takes over requests, resumes them after a crash or reboot, then watches for drift.
+
+use std::time::Duration;
+
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{sleep, timeout};
+
+use crate::config::agent::Action;
+use crate::failure::{Failure, Result};
+use crate::files::Files;
+use crate::files::drift::{self, Drift};
+use crate::host::fs::{self, Access, Lock};
+use crate::host::watch::Watch;
+use crate::host::{Root, machine, paths, process};
+use crate::inputs::{self, Config};
+use crate::publisher::{self, Publisher};
+use crate::report;
+use crate::run::Run;
+use crate::status::{BOOTSTRAPPED, BootstrapStatus, DRIFTED, NodeInfo, State as Shown};
+use crate::store::{self, Input, NodeRecord, Request, State};
+
+const PID: &str = "/run/kubeadm-agent/pid";
+const USUAL_HEARTBEAT: Duration = Duration::from_secs(30);
+/// How long a process that is about to end waits for its channels.
+const LAST_REPORT: Duration = Duration::from_secs(2);
+/// More than the updates that can have been published since the state was last saved.
+const SEQUENCE_GAP: u64 = 1_000_000;
+/// Lets an editor finish saving.
+const DEBOUNCE: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Daemon,
+    /// Ends with the run.
+    Once,
+}
+
+/// Only one engine runs on a machine.
+pub fn try_lock(root: &Root) -> Result<Option<Lock>> {
+    store::make_folder(root)?;
+    Lock::try_take(&root.state("engine.lock"))
+}
+
+pub fn is_running(root: &Root) -> bool {
+    let recorded = fs::peek(&root.at(PID)).unwrap_or_default();
+    recorded
+        .split(' ')
+        .next()
+        .and_then(|pid| process::identity(pid.parse().ok()?))
+        .is_some_and(|actual| actual == recorded)
+}
+
+/// The stored state, unless it came with a disk cloned from another machine.
+pub fn own_state(root: &Root) -> Result<Option<State>> {
+    Ok(store::load::<State>(root, store::STATE)?.filter(|state| state.request.machine == machine::identity(root)))
+}
+
+/// Whether the agent joined or adopted this node, and nobody has reset it since.
+pub fn is_joined(root: &Root, state: &State) -> bool {
+    state.node.joined.is_some() && root.at(paths::KUBELET_CONF).exists()
+}
+
+pub async fn daemon(root: &Root) -> Result<()> {
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    let pet_watchdog = async {
+        while let Some(limit) = sd_notify::watchdog_enabled() {
+            let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+            sleep(limit / 2).await;
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        result = async { serve(root, store::lock(root, "engine").await?, Mode::Daemon).await } => result,
+        never = pet_watchdog => never,
+    }
+}
+
+pub async fn serve(root: &Root, _lock: Lock, mode: Mode) -> Result<()> {
+    let listen = |kind| signal(kind).map_err(|error| Failure::host(format!("cannot listen for signals: {error}")));
+    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    fs::write(&root.at(PID), process::identity(std::process::id()).unwrap_or_default(), Access::PUBLIC)?;
+    let publisher = Publisher::new(root, last_status(root));
+    let reported = report::start(root, publisher.subscribe());
+    let service = Service { root, publisher: &publisher };
+    tokio::select! {
+        () = service.work(mode) => {}
+        () = service.beat() => {}
+        _ = terminate.recv() => return Ok(()),
+        _ = interrupt.recv() => return Ok(()),
+    }
+    publisher.close();
+    let _ = timeout(LAST_REPORT, reported).await;
+    Ok(())
+}
+
+/// The status to go on from: this boot's, or else the one saved with the state.
+fn last_status(root: &Root) -> BootstrapStatus {
+    let Some(state) = own_state(root).ok().flatten() else {
+        return BootstrapStatus {
+            sequence: publisher::read_status(root).map_or(0, |status| status.sequence),
+            ..BootstrapStatus::default()
+        };
+    };
+    let saved = || BootstrapStatus { sequence: state.status.sequence + SEQUENCE_GAP, ..state.status.clone() };
+    publisher::read_status(root).filter(|status| status.run_id == state.request.id).unwrap_or_else(saved)
+}
+
+struct Service<'a> {
+    root: &'a Root,
+    publisher: &'a Publisher,
+}
+
+impl Service<'_> {
+    async fn work(&self, mode: Mode) {
+        let inbox = self.root.state(store::INBOX);
+        loop {
+            let mut watch = Watch::new(vec![inbox.clone()]);
+            let state = self.take_over().await;
+            // An inbox that could not be taken over is still there, and is no new request.
+            let stale = fs::read(&inbox).ok().flatten().filter(|_| state.is_err());
+            let next_request = async {
+                while fs::read(&inbox).ok().flatten().is_none_or(|request| Some(request) == stale) {
+                    watch.changed().await;
+                }
+            };
+            let attend = async {
+                if let Err(failure) = self.attend(state).await {
+                    self.configure(&inputs::new_request(self.root, Action::Join));
+                    self.publisher.update(|status| status.fail(&failure, failure.reason.exit()));
+                    let _ = stale.as_ref().map(|_| fs::remove(&inbox));
+                }
+                if mode == Mode::Daemon {
+                    self.watch_drift().await;
+                }
+            };
+            tokio::select! {
+                biased;
+                () = attend => if !inbox.exists() || stale.is_some() { return },
+                () = next_request => {}
+            }
+        }
+    }
+
+    /// Gives the state to work on: a new request's, the stored one, or that of a request baked into the image.
+    async fn take_over(&self) -> Result<Option<State>> {
+        let _lock = store::lock(self.root, "inbox").await?;
+        let identity = machine::identity(self.root);
+        let mut stored = store::load::<State>(self.root, store::STATE)?;
+        let mut node = stored.as_ref().map(|state| state.node.clone()).unwrap_or_default();
+        if stored.take_if(|state| state.request.machine != identity).is_some() {
+            node = NodeRecord {
+                is_clone: node.is_clone || node.footprint.is_some() || node.joined.is_some(),
+                ..NodeRecord::default()
+            };
+            fs::remove_folder(&self.root.state(store::SCRATCH))?;
+        }
+        let asked = store::load::<Request>(self.root, store::INBOX)?.filter(|request| request.machine == identity);
+        let request = asked.or_else(|| self.baked_request().filter(|_| stored.is_none()));
+        if let Some(request) =
+            request.filter(|request| stored.as_ref().is_none_or(|state| state.request.id != request.id))
+        {
+            if (node.joined.is_some() || node.kubeadm_succeeded) && !self.root.at(paths::KUBELET_CONF).exists() {
+                node = NodeRecord::default();
+                fs::remove(&self.root.at(paths::SENTINEL))?;
+            }
+            let state = State { status: self.fresh_status(&request, &node), request, node, ..State::default() };
+            store::save(self.root, store::STATE, &state)?;
+            self.publisher.update(|status| *status = state.status.clone());
+            stored = Some(state);
+        }
+        fs::remove(&self.root.state(store::INBOX))?;
+        Ok(stored)
+    }
+
+    fn fresh_status(&self, request: &Request, node: &NodeRecord) -> BootstrapStatus {
+        let old = &self.publisher.current().status;
+        let is_joined = node.joined.is_some();
+        let mut status = BootstrapStatus {
+            sequence: old.sequence,
+            run_id: request.id.clone(),
+            command: request.action,
+            message: String::new(),
+            started_at: publisher::now(),
+            node: if is_joined {
+                old.node.clone()
+            } else {
+                NodeInfo { name: machine::hostname(), ..NodeInfo::default() }
+            },
+            conditions: old
+                .conditions
+                .iter()
+                .filter(|condition| is_joined || condition.kind != BOOTSTRAPPED)
+                .cloned()
+                .collect(),
+            ..BootstrapStatus::default()
+        };
+        status.enter(if is_joined { "verify" } else { "prepare" });
+        status
+    }
+
+    fn baked_request(&self) -> Option<Request> {
+        let blank = inputs::new_request(self.root, Action::Join);
+        let baked = Config::read(self.root, &blank).agent.request?;
+        let layers = baked.layers.iter().map(|layer| Input::awaited(layer)).collect();
+        Some(Request { action: baked.command, config: Some(Input::awaited(&baked.config)), layers, ..blank })
+    }
+
+    fn configure(&self, request: &Request) -> Config {
+        let config = Config::read(self.root, request);
+        self.publisher.configure(&config.settings.report, &config.proxies);
+        config
+    }
+
+    async fn attend(&self, state: Result<Option<State>>) -> Result<()> {
+        let Some(state) = state? else {
+            // A layer that does not parse may be the one with the baked request.
+            self.configure(&inputs::new_request(self.root, Action::Join)).check()?;
+            self.publisher.beat();
+            return Ok(());
+        };
+        let is_verified =
+            self.root.at(paths::SENTINEL).exists() && self.publisher.current().status.state == Shown::Succeeded;
+        let is_joined = is_joined(self.root, &state);
+        if !state.is_finished || (is_joined && !is_verified) {
+            let run = Run::new(self.root, self.publisher, state);
+            // Keeps the sequence ahead of what was published before a reboot.
+            if self.publisher.current().status.sequence >= run.saved_sequence() + SEQUENCE_GAP {
+                run.save(|_| ())?;
+            }
+            run.drive().await;
+            return Ok(());
+        }
+        self.configure(&state.request);
+        if state.node.joined.is_some() && !is_joined {
+            fs::remove(&self.root.at(paths::SENTINEL))?;
+            let message = "the node has been reset since it joined".to_owned();
+            self.publisher.update(|status| {
+                *status = BootstrapStatus { sequence: status.sequence, message, ..BootstrapStatus::default() }
+            });
+        } else {
+            self.publisher.own_node(
+                is_joined
+                    || state.node.footprint.as_ref().is_some_and(|footprint| {
+                        !footprint.foreign.contains(std::path::Path::new(paths::KUBELET_CONF))
+                    }),
+            );
+            // A crash may have come between saving the result and publishing it.
+            if !self.publisher.current().status.state.is_final() {
+                self.publisher
+                    .update(|status| *status = BootstrapStatus { sequence: status.sequence, ..state.status.clone() });
+            }
+            self.publisher.beat();
+        }
+        Ok(())
+    }
+
+    /// Publishes the status again whenever a run has been silent for a while.
+    async fn beat(&self) {
+        let mut updates = self.publisher.subscribe();
+        loop {
+            let interval = {
+                let published = updates.borrow_and_update();
+                let configured = published.report.as_ref().and_then(|report| report.webhook.as_ref()?.heartbeat);
+                let is_live = matches!(published.status.state, Shown::Running | Shown::Waiting);
+                Some(configured.map_or(USUAL_HEARTBEAT, |interval| interval.0))
+                    .filter(|interval| is_live && !interval.is_zero())
+            };
+            if timeout(interval.unwrap_or(Duration::MAX), updates.changed()).await.is_err() {
+                self.publisher.beat();
+            }
+        }
+    }
+
+    async fn watch_drift(&self) {
+        let mut drift = Drift::default();
+        loop {
+            let managed: Vec<_> = Files::read(self.root)
+                .iter()
+                .flat_map(Files::paths)
+                .flat_map(|path| [self.root.at(path), self.root.follow(path)])
+                .collect();
+            let mut watch = Watch::new(managed.iter().cloned().chain([self.root.state(store::APPLIED)]).collect());
+            let mut has_drift = false;
+            if !managed.is_empty() || self.publisher.current().status.condition(DRIFTED).is_some() {
+                let findings = async { drift.check(&mut Files::lock(self.root).await?).await }.await;
+                let findings = findings
+                    .unwrap_or_else(|failure| drift::Findings { drifted: vec![failure.message], repaired: Vec::new() });
+                has_drift = !findings.drifted.is_empty();
+                self.publish_drift(&findings);
+            }
+            // A file that was left to another writer gets a new try once that has been quiet.
+            let _ = timeout(if has_drift { drift::MEMORY } else { Duration::MAX }, watch.changed()).await;
+            sleep(DEBOUNCE).await;
+        }
+    }
+
+    fn publish_drift(&self, findings: &drift::Findings) {
+        let was_repaired =
+            self.publisher.current().status.condition(DRIFTED).is_some_and(|drift| drift.reason == "Repaired");
+        let (reason, lines) = match findings {
+            drift::Findings { drifted, .. } if !drifted.is_empty() => ("KeysChanged", drifted),
+            drift::Findings { repaired, .. } if !repaired.is_empty() => ("Repaired", repaired),
+            // The repair's own write brings us here again, and should not wipe the news of it.
+            _ if was_repaired => return,
+            drift::Findings { drifted, .. } => ("InSync", drifted),
+        };
+        self.publisher.update(|status| {
+            status.set_condition(DRIFTED, !findings.drifted.is_empty(), reason, &lines.join("; "), publisher::now())
+        });
+    }
+}

@@ -1,0 +1,60 @@
+//! What a run must remember because it cannot be seen on the node.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::Request;
+use crate::failure::Reason;
+use crate::kubeadm::Role;
+use crate::status::BootstrapStatus;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct State {
+    pub request: Request,
+    /// Of the deadline.
+    pub spent_millis: u64,
+    /// How often each reason that is retried a few times has come up.
+    pub strikes: BTreeMap<Reason, u32>,
+    /// Whether the request has had its answer, which is then in `status`.
+    pub is_finished: bool,
+    pub status: BootstrapStatus,
+    pub node: NodeRecord,
+}
+
+/// Outlives a request, since the node's files do.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeRecord {
+    /// Set before kubeadm first runs.
+    pub footprint: Option<Footprint>,
+    /// Each with its stage in front.
+    pub finished_hooks: Vec<Vec<String>>,
+    pub kubeadm_succeeded: bool,
+    pub skipped_kubelet_start: bool,
+    pub etcd_endpoints: Vec<String>,
+    pub joined: Option<Joined>,
+    /// What it joined as.
+    pub role: Role,
+    /// The disk came from another machine on which kubeadm had run.
+    pub is_clone: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Joined {
+    ByAgent,
+    Adopted,
+}
+
+/// What was there before kubeadm first ran, and so is not the agent's to repair or excuse.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Footprint {
+    pub foreign: BTreeSet<PathBuf>,
+    pub pki: PathBuf,
+    /// Absent on a worker and with external etcd.
+    pub etcd_data: Option<PathBuf>,
+    pub had_etcd_data: bool,
+}
