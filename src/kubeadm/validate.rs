@@ -259,7 +259,9 @@ fn check_discovery(main: &Node, must_be_whole: bool, findings: &mut Findings) {
             && text.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
     };
     expect(main, ENDPOINT, "host:port, without https://", is_endpoint, findings);
-    expect(main, PINS, "a list", |_| false, findings);
+    if let Some(pins) = main.get(PINS).filter(|pins| pins.as_list().is_none()) {
+        findings.error(&pins.origin, "caCertHashes must be a list; put it in [ ]");
+    }
     let mut pins = main.items(PINS).iter();
     let is_pin = |pin: &&Node| {
         pin.as_str()

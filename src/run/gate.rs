@@ -168,9 +168,11 @@ impl<'a> Gate<'a> {
                 return Err(failure.hint("check that kube-controller-manager runs its bootstrapsigner, and that the token has the usage `signing`").into());
             }
             Signature::Missing if is_pinned || pins.is_empty() => {
-                return Err(
-                    token_refused(token, "the cluster does not know it: it has expired, or is not created yet").into()
-                );
+                return Err(token_refused(
+                    token,
+                    "the cluster does not know it: it has expired, or is not created yet",
+                )
+                .into());
             }
             // Anyone could have sent an unsigned answer, so it must not end the run.
             Signature::Missing => {
