@@ -1,1 +1,144 @@
-fn main() {}
+//! The agent beside plain kubeadm in the lab. Needs root.
+//!
+//! `cargo bench --bench recovery -- [RUNS] [trials] [control-plane] [crowd] [footprint] [outage]`
+
+#![allow(clippy::unwrap_used)]
+
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../tests/cluster/lab.rs"]
+mod lab;
+#[path = "../tests/cluster/trials.rs"]
+mod trials;
+
+use std::thread::sleep;
+
+use lab::{AGENT, Cluster, Contender, Node, seconds};
+
+const CONTENDERS: [Contender; 2] = [Contender::Plain, Contender::Agent];
+const FAULTS: [&str; 5] = ["api-refused", "api-dropped", "api-lost-mid-join", "runtime-late", "token-late"];
+
+fn cluster(name: &str, contender: Contender) -> Cluster {
+    let cluster = Cluster::empty(name, &std::env::var("LAB_K8S").unwrap_or("1.34.3".to_owned()), contender);
+    cluster.up(|config| config);
+    cluster.settle();
+    cluster
+}
+
+/// Prints a row and gives the ratio of the means. The contenders take turns, with faults of the same lengths.
+fn compare(name: &str, runs: usize, time: impl Fn(Contender, trials::Trial, f64) -> f64) -> f64 {
+    let trial = trials::TRIALS.iter().find(|(known, _)| *known == name).unwrap().1;
+    let times: Vec<_> = (0..runs)
+        .map(|run| CONTENDERS.map(|contender| time(contender, trial, (run as f64 + 0.5) / runs as f64)))
+        .collect();
+    let [plain, agent] = [0, 1].map(|side| {
+        let side = times.iter().map(|pair| pair[side]);
+        let mean = side.clone().sum::<f64>() / runs as f64;
+        (mean, format!("{mean:.2} ({:.1} to {:.1})", side.clone().fold(f64::MAX, f64::min), side.fold(0.0, f64::max)))
+    });
+    println!("| {name} | {runs} | {} | {} | {:.2}x |", plain.1, agent.1, plain.0 / agent.0);
+    plain.0 / agent.0
+}
+
+fn workers(runs: usize) {
+    let cluster = std::cell::RefCell::new(cluster("bench", Contender::Agent));
+    let time = |contender, trial: trials::Trial, spread| {
+        cluster.borrow_mut().contender = contender;
+        trial(&cluster.borrow(), spread).as_secs_f64()
+    };
+    compare("healthy", runs * 3, time);
+    let product: f64 = FAULTS.iter().map(|name| compare(name, runs, time)).product();
+    println!("| geometric mean of the faults | | | | {:.2}x |", product.powf(1.0 / FAULTS.len() as f64));
+}
+
+/// Fifteen workers wait out one outage.
+fn crowd() {
+    for contender in CONTENDERS {
+        let cluster = cluster("bench", contender);
+        let nodes: Vec<_> = (0..15).map(|_| cluster.worker()).collect();
+        for node in &nodes {
+            node.cut("refuse", 6443);
+            node.begin();
+        }
+        sleep(seconds(15.0));
+        let mended = nodes.iter().map(Node::mend).min().unwrap();
+        println!(
+            "{contender:?}: 15 workers joined {:.1} s after the outage",
+            (nodes.iter().map(Node::joined).max().unwrap() - mended).as_secs_f64()
+        );
+    }
+}
+
+fn footprint() {
+    let cluster = cluster("bench", Contender::Agent);
+    let node = cluster.worker();
+    node.layer(
+        "files",
+        "files: [{path: /etc/sysctl.d/k.conf, content: 'vm.swappiness = 1'}]\nextraArgs: {kubelet: {max-pods: 50}}",
+    );
+    node.begin();
+    node.joined();
+    sleep(seconds(5.0));
+    let process = format!("/proc/{}", node.pid_of("kubeadm-agent").trim().trim_start_matches("MainPID="));
+    let on_cpu = || {
+        node.sh(&format!("cut -d' ' -f1 {process}/task/*/schedstat"))
+            .lines()
+            .map(|nanos| nanos.parse::<f64>().unwrap() / 1e6)
+            .sum::<f64>()
+    };
+    let before = on_cpu();
+    sleep(seconds(30.0));
+    println!("CPU in 30 idle seconds: {:.1} ms", on_cpu() - before);
+    println!("binary: {:.1} MB", std::fs::metadata(AGENT).unwrap().len() as f64 / 1e6);
+    print!("{}", node.sh(&format!("grep -E 'VmHWM|RssAnon' {process}/status")));
+    for command in [
+        "status",
+        "wait",
+        "doctor",
+        "plan",
+        "apply",
+        "install",
+        "retry",
+        "bundle -o /run/b",
+        &format!("join --config {}", lab::CONFIG),
+    ] {
+        let script = format!(
+            "s=$(date +%s%N); for _ in $(seq 10); do kubeadm-agent {command} > /dev/null 2>&1; done; echo $((($(date +%s%N) - s) / 10000000))"
+        );
+        println!("{command}: {} ms", node.sh(&script).trim());
+    }
+}
+
+fn outage() {
+    let cluster = cluster("outage", Contender::Agent);
+    let nodes = ["refuse", "drop"].map(|manner| (manner, cluster.worker()));
+    for (manner, node) in &nodes {
+        node.cut(manner, 6443);
+        node.begin();
+    }
+    sleep(seconds(600.0));
+    for (manner, node) in &nodes {
+        println!("{manner}: {} SYNs in 10 minutes", cluster.lab.run(&["attempts", &node.name]).trim());
+        let mended = node.mend();
+        println!("{manner}: joined {:.1} s after", (node.joined() - mended).as_secs_f64());
+    }
+}
+
+fn main() {
+    let words: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let runs = words.iter().find_map(|word| word.parse().ok()).unwrap_or(5);
+    let parts: Vec<_> = words.iter().filter(|word| word.parse::<usize>().is_err()).collect();
+    let is_chosen = |part: &str| parts.is_empty() || parts.iter().any(|word| *word == part);
+    let control_plane = || {
+        compare("cp-healthy", runs, |contender, trial, spread| {
+            trial(&cluster("bench", contender), spread).as_secs_f64()
+        });
+    };
+    let all: [(_, &dyn Fn()); 5] = [
+        ("trials", &|| workers(runs)),
+        ("control-plane", &control_plane),
+        ("crowd", &crowd),
+        ("footprint", &footprint),
+        ("outage", &outage),
+    ];
+    all.iter().filter(|(name, _)| is_chosen(name)).for_each(|(_, run)| run());
+}

@@ -138,6 +138,8 @@ pub struct Config {
     pub findings: Findings,
     /// Inputs that could not be read at all.
     pub faults: Vec<Failure>,
+    /// The paths of the layers in conf.d.
+    pub drop_ins: Vec<std::path::PathBuf>,
     /// The tokens and certificate keys of every layer, overridden ones included.
     pub secrets: Vec<String>,
 }
@@ -158,6 +160,10 @@ impl Config {
         sources.extend(drop_ins(root, paths::OPERATOR_LAYERS, &mut faults));
         sources.extend(request.layers.iter().filter_map(|layer| source(layer, false)).chain(flags(false)));
 
+        let is_drop_in = |name: &&String| {
+            [paths::IMAGE_LAYERS, paths::OPERATOR_LAYERS].iter().any(|folder| name.starts_with(folder))
+        };
+        let drop_ins = sources.iter().map(|source| &source.name).filter(is_drop_in).map(Into::into).collect();
         let mut findings = Findings::default();
         let layers = Layers::parse(&sources, &mut findings);
         let secrets: Vec<_> = layers.documents.iter().flat_map(|document| Intent::secrets_in(&document.body)).collect();
@@ -172,7 +178,7 @@ impl Config {
         variables.retain(|name, _| name.starts_with(ENV_PREFIX));
         variables.extend(request.environment.clone());
         let settings = Settings::of(&agent, &variables, &mut findings);
-        Self { layers, agent, settings, proxies: Proxies::of(&variables), findings, faults, secrets }
+        Self { layers, agent, settings, proxies: Proxies::of(&variables), findings, faults, drop_ins, secrets }
     }
 
     /// Fails if any layer could not be read or parsed, since rendering the rest would only add false faults.

@@ -66,7 +66,14 @@ impl Job {
         named.map(|folder| self.path(folder))
     }
 
-    /// The files that the config names, which may be in /run and so gone after a reboot.
+    /// Differs if a corrected config would start the kubelet differently.
+    pub fn kubelet_settings(&self) -> String {
+        let main = self.rendered.document(crate::kubeadm::main_kind(self.request.action));
+        let registration = main.and_then(|main| main.get("nodeRegistration"));
+        pki::sha256(crate::yaml::emit_all(registration.into_iter().chain(&self.rendered.kubelet_patches)).as_bytes())
+    }
+
+    /// The layers in conf.d and the files that the config names. Whoever wrote them may not have synced them.
     pub fn named_files(&self, root: &Root) -> Vec<PathBuf> {
         let patches = self.user_patches().into_iter().flat_map(|folder| {
             fs::list_deep(&root.follow(&folder)).unwrap_or_default().into_iter().map(move |name| folder.join(name))
@@ -75,7 +82,18 @@ impl Job {
             Discovery::File(path) if !path.contains("://") => Some(self.path(path)),
             _ => None,
         };
-        patches.chain(discovery).chain(self.config.agent.token_file.clone()).collect()
+        let Config { agent, settings, drop_ins, .. } = &self.config;
+        let hooks =
+            agent.hooks.before.iter().chain(&agent.hooks.after).flat_map(|hook| &hook.command).map(PathBuf::from);
+        let webhook = settings
+            .report
+            .webhook
+            .iter()
+            .flat_map(|hook| [&hook.token_file, &hook.ca_file, &hook.cert_file, &hook.key_file]);
+        let named =
+            webhook.chain([&agent.token_file]).chain(agent.files.iter().map(|file| &file.content_from)).flatten();
+        let named = named.chain(settings.report.machine.iter().map(|machine| &machine.kubeconfig)).chain(drop_ins);
+        patches.chain(discovery).chain(named.cloned()).chain(hooks.filter(|word| word.is_absolute())).collect()
     }
 
     /// Whether the token file now holds another token than the one this job was rendered with.
@@ -104,7 +122,9 @@ impl Job {
     }
 
     /// Fails if the machine's kubelet belongs to another cluster than the one asked for.
-    pub async fn check_same_cluster(&self, root: &Root) -> Result<()> {
+    ///
+    /// With `is_ours` the agent has been joining it, and may have to mend it before the API can answer.
+    pub async fn check_same_cluster(&self, root: &Root, is_ours: bool) -> Result<()> {
         let Some(own) = Kubeconfig::load(root, paths::KUBELET_CONF) else { return Ok(()) };
         let wanted = match &self.intent.discovery {
             Discovery::Token { pins, .. } if !pins.is_empty() => Some(pins.clone()),
@@ -117,8 +137,7 @@ impl Job {
                 };
                 match info.await {
                     Ok(info) => discovery::kubeconfig(&info).and_then(|config| config.ca).map(|ca| pki::pins(&ca)),
-                    // Our own half-finished join may have to be mended before the API can answer.
-                    Err(_) if own.identity.is_none() || own.server.ends_with(endpoint) => None,
+                    Err(_) if is_ours || own.server.ends_with(endpoint) => None,
                     Err(error) => return Err(crate::node::verify::Obstacle::api(endpoint, error).failure),
                 }
             }
@@ -146,6 +165,10 @@ impl Job {
             let command = if self.request.action == Action::Init { "an init" } else { "a control-plane join" };
             return Err(elsewhere(format!("this machine is already a worker, and this is {command}")));
         }
+        self.check_same_name(root)
+    }
+
+    pub fn check_same_name(&self, root: &Root) -> Result<()> {
         match kubelet::credentials(root).and_then(|own| own.node_name()) {
             Some(name) if name != self.intent.node_name && self.intent.node_name != machine::hostname() => {
                 Err(elsewhere(format!("this machine is already the node {name}, not {}", self.intent.node_name)))

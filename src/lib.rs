@@ -1,6 +1,6 @@
 //! Turns a freshly booted machine into a Kubernetes node with kubeadm, and says why when it cannot.
 //!
-//! A module imports only from those above it; `docs/architecture.md` has the picture.
+//! A module imports only from the rows above it; `docs/architecture.md` has the picture.
 
 pub mod address;
 pub mod duration;
@@ -12,13 +12,14 @@ pub mod yaml;
 
 pub mod args;
 pub mod host;
-pub mod merge;
 
-pub mod config;
+pub mod merge;
 pub mod net;
 
-pub mod kubeadm;
+pub mod config;
 pub mod pace;
+
+pub mod kubeadm;
 
 pub mod status;
 
@@ -28,12 +29,12 @@ pub mod store;
 pub mod inputs;
 pub mod node;
 
-pub mod files;
-
 pub mod bundle;
+pub mod files;
+pub mod report;
+
 pub mod job;
 
-pub mod report;
 pub mod run;
 
 pub mod service;

@@ -13,6 +13,9 @@ const QUICK_PROBES: usize = 140;
 /// A mean of 6 s, a little slower than kubeadm's own 5 s poll.
 const SLOWEST: Duration = Duration::from_secs(4);
 
+/// How long to wait for a connection to a server that has not failed yet.
+pub const FIRST_PATIENCE: Duration = Duration::from_millis(2500);
+
 /// Differs from machine to machine, so that a fleet does not retry in step.
 pub fn random_seed() -> u64 {
     std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
@@ -60,13 +63,12 @@ impl Pace {
     /// How long the next probe may wait for a connection. Most give up before the kernel would send its SYN again,
     /// and some wait long enough for a slow link.
     pub fn patience(&self) -> Duration {
-        Duration::from_millis(match (self.is_quick, self.probes) {
-            (_, 0) => 2500,
-            (true, probes) if probes % 32 == 0 => 900,
-            (true, _) => 200,
-            (false, probes) if probes % 4 == 0 => 2500,
-            (false, _) => 900,
-        })
+        match (self.is_quick, self.probes) {
+            (_, 0) => FIRST_PATIENCE,
+            (true, probes) if probes % 32 != 0 => Duration::from_millis(200),
+            (false, probes) if probes % 4 == 0 => FIRST_PATIENCE,
+            _ => Duration::from_millis(900),
+        }
     }
 }
 

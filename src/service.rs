@@ -14,6 +14,7 @@ use crate::host::fs::{self, Access, Lock};
 use crate::host::watch::Watch;
 use crate::host::{Root, machine, paths, process};
 use crate::inputs::{self, Config};
+use crate::node::copies::Copies;
 use crate::publisher::{self, Publisher};
 use crate::report;
 use crate::run::Run;
@@ -84,11 +85,11 @@ pub async fn serve(root: &Root, _lock: Lock, mode: Mode) -> Result<()> {
     let reported = report::start(root, publisher.subscribe());
     let service = Service { root, publisher: &publisher };
     tokio::select! {
-        () = service.work(mode) => {}
-        () = service.beat() => {}
-        _ = terminate.recv() => return Ok(()),
-        _ = interrupt.recv() => return Ok(()),
-    }
+            () = service.work(mode) => {}
+            () = service.beat() => {}
+            _ = terminate.recv() => return Copies::release(root),
+    _ = interrupt.recv() => return Copies::release(root),
+        }
     publisher.close();
     let _ = timeout(LAST_REPORT, reported).await;
     Ok(())
@@ -145,6 +146,10 @@ impl Service<'_> {
     /// Gives the state to work on: a new request's, the stored one, or that of a request baked into the image.
     async fn take_over(&self) -> Result<Option<State>> {
         let _lock = store::lock(self.root, "inbox").await?;
+        // A write that a crash cut short has left a temporary file, which may hold the token.
+        if let Some(_files) = Lock::try_take(&self.root.state("files.lock"))? {
+            fs::sweep(&self.root.follow(paths::STATE_DIR))?;
+        }
         let identity = machine::identity(self.root);
         let mut stored = store::load::<State>(self.root, store::STATE)?;
         let mut node = stored.as_ref().map(|state| state.node.clone()).unwrap_or_default();
@@ -164,6 +169,8 @@ impl Service<'_> {
                 node = NodeRecord::default();
                 fs::remove(&self.root.at(paths::SENTINEL))?;
             }
+            // kubeadm's work on a node that was never verified is redone, since the request may have been corrected.
+            node.kubeadm_succeeded = node.joined.is_some();
             let state = State { status: self.fresh_status(&request, &node), request, node, ..State::default() };
             store::save(self.root, store::STATE, &state)?;
             self.publisher.update(|status| *status = state.status.clone());

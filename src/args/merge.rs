@@ -234,6 +234,12 @@ mod tests {
     }
 
     #[test]
+    fn a_controller_is_on_or_off_but_not_both() {
+        let layers = [(None, "*,a,-b"), (None, "-a,b")];
+        assert_eq!(merged(Component::ControllerManager, "controllers", &layers).unwrap(), "*,-a,b");
+    }
+
+    #[test]
     fn both_spellings_of_a_gate_are_one_gate() {
         let layers = [(None, "A=true,B=true"), (None, "kube:A=false")];
         assert_eq!(merged(Component::ApiServer, "feature-gates", &layers).unwrap(), "A=false,B=true");

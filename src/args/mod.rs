@@ -101,7 +101,7 @@ pub struct Arg {
 pub fn read(node: &Node, level: usize, is_primary: bool, errors: &mut Vec<yaml::Error>) -> Vec<Arg> {
     let written: Vec<_> = match &node.value {
         Value::Null => Vec::new(),
-        Value::List(items) => items.iter().map(|item| (yaml::from_node(item), &item.origin)).collect(),
+        Value::List(items) => items.iter().map(|item| (list_item(item, is_primary), &item.origin)).collect(),
         Value::Map(map) => map.iter().map(|(name, item)| (entry(name, item, is_primary), &item.origin)).collect(),
         _ => vec![(Err(node.origin.error("expected a list like [{name: max-pods, value: 50}]")), &node.origin)],
     };
@@ -120,6 +120,16 @@ pub fn read(node: &Node, level: usize, is_primary: bool, errors: &mut Vec<yaml::
         }
     }
     args
+}
+
+fn list_item(node: &Node, is_primary: bool) -> Result<Written, yaml::Error> {
+    let written: Written = yaml::from_node(node)?;
+    match node.as_map().and_then(|map| map.get("value")) {
+        _ if is_primary || written.merge_policy == Some(MergePolicy::Remove) => Ok(written),
+        Some(value) if value.is_null() => entry(&written.name, value, is_primary),
+        Some(_) => Ok(written),
+        None => Err(node.origin.error("the arg has no value; a switch needs value: true")),
+    }
 }
 
 fn entry(name: &str, node: &Node, is_primary: bool) -> Result<Written, yaml::Error> {

@@ -10,6 +10,8 @@ pub enum Kind {
     One,
     Unknown,
     List,
+    /// A list in which `-name` turns off what `name` turns on.
+    Switches,
     /// A list of URLs to listen on, where a wildcard address takes the place of others on its port.
     Listeners,
     /// A comma list of keys and values with this between them.
@@ -32,6 +34,7 @@ static KINDS: LazyLock<HashMap<Component, HashMap<&str, Kind>>> = LazyLock::new(
         let kind = match row[2] {
             "one" => Kind::One,
             "list" => Kind::List,
+            "switches" => Kind::Switches,
             "listeners" => Kind::Listeners,
             "map" => Kind::Map('='),
             "map<" => Kind::Map('<'),
@@ -59,7 +62,7 @@ impl Kind {
     }
 
     pub fn is_comma_separated(self) -> bool {
-        matches!(self, Self::List | Self::Listeners | Self::Map(_) | Self::Taints)
+        matches!(self, Self::List | Self::Switches | Self::Listeners | Self::Map(_) | Self::Taints)
     }
 
     pub fn split(self, value: &str) -> Vec<&str> {
@@ -77,6 +80,7 @@ impl Kind {
             Self::One => String::new(),
             Self::Map(separator) => before(separator),
             Self::Pairs => before('='),
+            Self::Switches => item.trim_start_matches('-').to_owned(),
             Self::Taints => {
                 let key = item.split(['=', ':']).next().unwrap_or(item);
                 item.rsplit_once(':').map_or_else(|| key.to_owned(), |(_, effect)| format!("{key}:{effect}"))

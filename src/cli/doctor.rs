@@ -66,7 +66,7 @@ async fn examine(
     }
     checks.push(("container runtime", runtime::check(root, job.intent.cri_socket.as_deref()).await.map(drop)));
     if root.at(paths::KUBELET_CONF).exists() {
-        checks.push(("same cluster", job.check_same_cluster(root).await));
+        checks.push(("same cluster", job.check_same_cluster(root, false).await));
     }
     if !has_node && job.intent.action == Action::Join {
         let mut gate = Gate::new(root, job);
@@ -92,7 +92,7 @@ async fn examine(
             ..leftovers::survey(root, Some(&Default::default()))
         });
         if let Some((membership, endpoints)) =
-            Membership::new(root, &footprint).zip(membership::endpoints(root, &job.config.proxies).await)
+            Membership::new(root, &footprint).zip(membership::endpoints(root, &job.config.proxies).await.ok())
             && let Ok(view) = membership.view(&endpoints).await
         {
             checks.push(("etcd members", membership.obstacle(&view).await.map_or(Ok(()), Err)));

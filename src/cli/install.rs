@@ -53,7 +53,7 @@ pub async fn install(root: &Root, args: Args) -> Result<()> {
         fs::link(Path::new(UNIT), &root.at(ENABLING_LINK))?;
     }
     // Whoever put the program there may not have synced it, and a resume after a power cut needs it whole.
-    own.ancestors().take(2).try_for_each(fs::sync)?;
+    fs::sync_all([own])?;
     if let Some(systemd) = Systemd::of(root).filter(|_| is_new) {
         systemd.control(&["daemon-reload"]).await?;
     }

@@ -67,7 +67,7 @@ async fn submit(root: &Root, mut request: Request) -> Result<()> {
     match state.filter(|state| service::is_joined(root, state)) {
         Some(joined) => {
             let job = checked(root, request.clone()).await?;
-            job.check_same_cluster(root).await?;
+            job.check_same_cluster(root, false).await?;
             job.check_same_node(root)?;
             request = Request { id: request.id, ..joined.request };
         }
@@ -79,6 +79,7 @@ async fn submit(root: &Root, mut request: Request) -> Result<()> {
         }
         None => {}
     }
+    fs::sync_all(Config::read(root, &request).drop_ins.iter().map(|path| root.follow(path)))?;
     store::save(root, store::INBOX, &request)
 }
 

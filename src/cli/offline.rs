@@ -112,7 +112,7 @@ async fn run(
     root: &Root,
     args: &Args,
     fatal: Severity,
-    output: impl FnOnce(&Rendered) -> Result<String>,
+    output: impl FnOnce(&Rendered, &Config) -> String,
 ) -> Result<u8> {
     let mut request = args.sources.request(root, args.action.unwrap_or_default());
     fetch_all(root, &mut request).await?;
@@ -130,7 +130,7 @@ async fn run(
     {
         fs::write(&folder.join(&patch.file_name), &patch.text, Access::PUBLIC)?;
     }
-    print(&output(&rendered)?).map(|()| SUCCESS)
+    print(&output(&rendered, &config)).map(|()| SUCCESS)
 }
 
 pub async fn render(root: &Root, args: Args) -> Result<u8> {
@@ -142,16 +142,16 @@ pub async fn render(root: &Root, args: Args) -> Result<u8> {
             patch.text.lines().map(|line| format!("#   {line}\n")).collect::<String>()
         )
     };
-    run(root, &args, Severity::Error, |rendered| {
-        Ok(rendered.text() + &rendered.patches.iter().map(commented).collect::<String>())
+    run(root, &args, Severity::Error, |rendered, _| {
+        rendered.text() + &rendered.patches.iter().map(commented).collect::<String>()
     })
     .await
 }
 
 pub async fn validate(root: &Root, args: Args) -> Result<u8> {
-    run(root, &args, Severity::Suspect, |_| Ok("valid\n".to_owned())).await
+    run(root, &args, Severity::Suspect, |_, _| "valid\n".to_owned()).await
 }
 
 pub async fn explain(root: &Root, args: Args) -> Result<u8> {
-    run(root, &args, Severity::Error, |rendered| Ok(kubeadm::explain::explain(rendered))).await
+    run(root, &args, Severity::Error, |rendered, config| kubeadm::explain::explain(rendered, &config.layers)).await
 }

@@ -44,10 +44,26 @@ impl Layers {
                 findings
                     .error(&Origin::of_byte(&source.name, b"", 0), "the file is empty; it needs a kubeadm document");
             }
+            for body in &bodies {
+                // In `{value: a,b}` YAML sees a key `b`, with neither colon nor value.
+                body.leaves("", &mut |_, node| {
+                    if node.is_null()
+                        && node.extent.key < node.extent.key_end
+                        && node.extent.key_end == node.extent.start
+                    {
+                        let severity = if source.is_primary { Severity::Suspect } else { Severity::Error };
+                        findings.add(
+                            severity,
+                            &node.origin,
+                            "inside { } a comma ends a value; put a value with commas in quotes",
+                        );
+                    }
+                });
+            }
             documents
                 .extend(bodies.into_iter().filter_map(|body| findings.keep(Document::new(body, source.is_primary))));
         }
-        Self { documents, is_whole: findings.iter().next().is_none() }
+        Self { documents, is_whole: findings.check().is_ok() }
     }
 
     pub fn of_kind<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Document> {

@@ -37,10 +37,10 @@ pub fn check(path: &Path, file: &Node, wanted: &Node) -> Result<(), String> {
             _ => 1..=1,
         };
         if !versions.contains(&version) {
-            return Err(mismatch(format!(
-                "the content under plugins.{plugin:?} is written for version {}",
-                versions.start()
-            )));
+            let meant = versions.start();
+            let fault = mismatch(format!("the content under plugins.{plugin:?} is written for version {meant}"));
+            let is_open = version_of(file).or(version_of(wanted)).is_none() && file.get("plugins").is_none();
+            return Err(if is_open { format!("{fault}, so add `version = {meant}` to the content") } else { fault });
         }
     }
     Ok(())

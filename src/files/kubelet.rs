@@ -124,9 +124,14 @@ impl Files<'_> {
             }
             let original = if *format == Format::Yaml { clusters.clone() } else { Node::default() };
             let original = [if original.is_null() { Node::map::<&str>([], &original.origin) } else { original }];
-            let undo = Rules { trusts_base: true, overwrites: true, undoes_all: true };
-            let without =
-                merge::reconcile(&syntax.parse("", &text)?, &[], &documents(syntax, parts)?, &original, undo)?;
+
+            let without = merge::reconcile(
+                &syntax.parse("", &text)?,
+                &[],
+                &documents(syntax, parts)?,
+                &original,
+                Rules::SETS_ALL,
+            )?;
             let base = Snapshot {
                 bytes: Bytes(syntax.rewrite(&text, &without.documents, &[])?.into_bytes()),
                 access: file.access,

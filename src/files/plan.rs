@@ -12,7 +12,6 @@ use crate::merge::{self, Format, Rules, Syntax};
 use crate::yaml::{self, Node, Origin};
 
 const WHOLE_FILE: &str = "(whole file)";
-const SETS_ALL: Rules = Rules { trusts_base: true, overwrites: true, undoes_all: true };
 
 #[derive(Default)]
 pub struct Plan {
@@ -120,7 +119,7 @@ pub fn merged_text(syntax: Syntax, bytes: &[u8], parts: &[Part]) -> Result<Strin
     let name = syntax.path.to_string_lossy();
     let text = fs::text(&name, bytes)?;
     let current = syntax.parse(&name, &text)?;
-    let outcome = merge::reconcile(&current, &documents(syntax, parts)?, &[], &current, SETS_ALL)?;
+    let outcome = merge::reconcile(&current, &documents(syntax, parts)?, &[], &current, Rules::SETS_ALL)?;
     Ok(syntax.rewrite(&text, &outcome.documents, &texts(parts))?)
 }
 
@@ -146,9 +145,17 @@ pub fn change(
 ) -> Result<Option<Change>> {
     let Some(spec) = wanted.or(last.map(|last| &last.spec)) else { return Ok(None) };
     let format = |spec: &Spec| if let Content::Keys { format, .. } = spec.content { Some(format) } else { None };
+    let is_pristine =
+        last.is_none_or(|last| last.pristine.is_some() && last.pristine == before.as_ref().map(Snapshot::digest));
+    // What the file holds now may be as secret as it was when it was written.
+    let shown = Spec { sensitive: spec.sensitive || last.is_some_and(|last| last.spec.sensitive), ..spec.clone() };
     if last.is_some_and(|last| format(&last.spec) != format(spec)) {
         let undone = change(path, None, last, before.clone(), is_foreign)?.and_then(|undone| undone.after);
-        return Ok(change(path, wanted, None, undone, is_foreign)?.map(|change| Change { before, ..change }));
+        return Ok(change(path, wanted, None, undone, is_foreign || !is_pristine)?.map(|change| Change {
+            before,
+            spec: shown,
+            ..change
+        }));
     }
     let rules = Rules {
         trusts_base: !is_foreign && spec.resolve != Resolve::Preserve,
@@ -156,8 +163,6 @@ pub fn change(
         undoes_all: false,
     };
     let base = last.map_or(before.as_ref(), |last| last.base.as_ref());
-    let is_pristine =
-        last.is_none_or(|last| last.pristine.is_some() && last.pristine == before.as_ref().map(Snapshot::digest));
     let sides = Sides {
         current: before.as_ref().map(|file| &file.bytes),
         base: base.map(|file| &file.bytes),
@@ -175,7 +180,7 @@ pub fn change(
         base: merged.base.map(|bytes| Snapshot { bytes, access: base.map_or(access, |base| base.access) }),
         pristine: after.as_ref().filter(|_| is_pristine).map(Snapshot::digest),
     });
-    Ok(Some(Change { path: path.to_owned(), before, after, applied, spec: spec.clone(), conflicts: merged.conflicts }))
+    Ok(Some(Change { path: path.to_owned(), before, after, applied, spec: shown, conflicts: merged.conflicts }))
 }
 
 /// A mode or owner that the layers no longer name goes back to the original.
@@ -245,7 +250,7 @@ impl Sides<'_> {
         let base = if is_pristine || self.current.is_none() {
             self.base.cloned()
         } else {
-            let undone = merge::reconcile(&current, &[], &last, &base, SETS_ALL)?.documents;
+            let undone = merge::reconcile(&current, &[], &last, &base, Rules::SETS_ALL)?.documents;
             let text = syntax.rewrite(&text, &undone, &[&base_text])?;
             (self.base.is_some() || !is_blank(&undone)).then(|| Bytes(text.into_bytes()))
         };

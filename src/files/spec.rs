@@ -52,6 +52,8 @@ fn add(lower: Option<Spec>, file: &File, agent: &AgentConfig, root: Option<&Root
         .extend(file.restart.iter().map(|unit| if has_type(unit) { unit.clone() } else { format!("{unit}.service") }));
     if let Some(mode) = &file.mode {
         let parsed = u32::from_str_radix(mode.trim_start_matches("0o"), 8).ok().filter(|mode| *mode <= 0o7777);
+        // Kubernetes and Ignition write 0644 as 420, which in octal gives others what the owner lacks.
+        let parsed = parsed.filter(|bits| mode.starts_with('0') || (bits | bits >> 3) & 7 & !(bits >> 6) == 0);
         spec.mode = Some(parsed.ok_or("mode must be octal, like \"0644\"")?);
     }
     if let Some((owner, root)) = file.owner.as_deref().zip(root) {

@@ -168,8 +168,21 @@ pub fn sweep(folder: &Path) -> Result<()> {
     list(folder)?.iter().filter(is_temporary).try_for_each(|path| remove(path))
 }
 
-pub fn sync(path: &Path) -> Result<()> {
-    if_present(File::open(path).and_then(|file| file.sync_all())).map(drop).map_err(failed("sync", path))
+fn sync(path: &Path) -> Result<()> {
+    match if_present(File::open(path).and_then(|file| file.sync_all())) {
+        // A read-only file system has nothing to sync, and some say so with an error.
+        Err(error) if !matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::ReadOnlyFilesystem) => {
+            Err(failed("sync", path)(error))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Syncs files that someone else wrote, and the folders that may have been made for them.
+pub fn sync_all(files: impl IntoIterator<Item = PathBuf>) -> Result<()> {
+    let files: Vec<_> = files.into_iter().collect();
+    let with_folders: std::collections::BTreeSet<_> = files.iter().flat_map(|file| file.ancestors().take(3)).collect();
+    with_folders.into_iter().try_for_each(sync)
 }
 
 pub fn remove(path: &Path) -> Result<()> {

@@ -2,6 +2,8 @@
 
 use super::{Intent, Rendered};
 use crate::args::Item;
+use crate::config::overlay::{Overridden, overlay};
+use crate::config::{Layers, agent};
 use crate::failure::presentable;
 use crate::redact::HIDDEN;
 use crate::yaml::{Node, Value, emit_flow};
@@ -33,18 +35,43 @@ pub fn without_secrets(node: &Node, path: &str) -> Node {
     }
 }
 
-pub fn explain(rendered: &Rendered) -> String {
+/// The merged AgentConfig. Its files and hooks add up, and its args are among the flags.
+fn agent_config(layers: &Layers, overridden: &mut Overridden) -> Node {
+    let mut merged = Node::default();
+    for mut body in layers.of_kind(agent::KIND).map(|document| document.body.clone()) {
+        body.take("extraArgs");
+        for list in ["files", "hooks.before", "hooks.after"] {
+            if let Some(added) = body.get(list).filter(|_| merged.get(list).is_some()).cloned() {
+                let lower = merged.take(list).unwrap_or_default();
+                body.set(
+                    list,
+                    Node::list(
+                        [lower.as_list(), added.as_list()].into_iter().flatten().flatten().cloned(),
+                        &added.origin,
+                    ),
+                );
+            }
+        }
+        overlay(&mut merged, body, overridden);
+    }
+    merged
+}
+
+pub fn explain(rendered: &Rendered, layers: &Layers) -> String {
+    let mut overridden = rendered.overridden.clone();
+    let agent =
+        Some(agent_config(layers, &mut overridden)).filter(|agent| agent.as_map().is_some_and(|map| map.len() > 2));
     let mut out = String::new();
     let mut line = |indent: usize, text: String| out += &format!("{:indent$}{}\n", "", presentable(&text));
     let patches_kubelet = rendered.document(super::KUBELET).is_none() && !rendered.kubelet.is_null();
-    for document in rendered.documents.iter().chain(patches_kubelet.then_some(&rendered.kubelet)) {
+    for document in rendered.documents.iter().chain(patches_kubelet.then_some(&rendered.kubelet)).chain(&agent) {
         line(0, document.get_str("kind").unwrap_or_default().to_owned());
         without_secrets(document, "").leaves("", &mut |path, node| {
             if [".apiVersion", ".kind"].contains(&path) || path.contains("xtraArgs") {
                 return;
             }
             line(2, format!("{} = {}  ({})", &path[1..], emit_flow(node), node.origin));
-            for old in rendered.overridden.get(&node.origin).into_iter().flatten().rev() {
+            for old in overridden.get(&node.origin).into_iter().flatten().rev() {
                 let shown = if node.as_str() == Some(HIDDEN) {
                     HIDDEN.to_owned()
                 } else {

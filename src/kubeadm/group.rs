@@ -10,6 +10,8 @@ use crate::config::overlay::{Overridden, overlay};
 use crate::config::{Document, Findings};
 use crate::yaml::{Node, Value};
 
+pub const TAINTS_FIELD: &str = "nodeRegistration.taints";
+
 /// A document and its position among all layers.
 pub type Leveled<'a> = (usize, &'a Document);
 
@@ -33,6 +35,9 @@ impl Group {
                 if let Some(list) = body.take(&path) {
                     group.add(component, &list, level, document.is_primary, findings);
                 }
+            }
+            if clears_taints(document) {
+                group.body.take(TAINTS_FIELD);
             }
             if document.is_primary {
                 drop_nulls(&mut body);
@@ -90,8 +95,15 @@ pub fn components(kind: &str) -> &'static [Component] {
     }
 }
 
+/// An empty list is kubeadm's way to say "no taints", so in a layer it does not merely add none.
+pub fn clears_taints(Document { body, is_primary, .. }: &Document) -> bool {
+    !is_primary
+        && (is_nulled(body, TAINTS_FIELD)
+            || body.get(TAINTS_FIELD).and_then(Node::as_list).is_some_and(<[Node]>::is_empty))
+}
+
 /// Whether the document says null at the path or above it.
-pub fn is_nulled(body: &Node, path: &str) -> bool {
+fn is_nulled(body: &Node, path: &str) -> bool {
     let mut node = Some(body);
     path.split('.').any(|key| {
         node = node.and_then(Node::as_map).and_then(|map| map.get(key));

@@ -115,6 +115,11 @@ pub fn unknown_phase(message: &str) -> Option<&str> {
     message.split_once("invalid phase name: ")?.1.split_whitespace().next()
 }
 
+/// The certificate that kubeadm found in place, but without a name or address that it needs.
+pub fn outdated_certificate(message: &str) -> Option<&str> {
+    message.split_once(" is invalid: x509: ")?.0.rsplit_once("certificate ").map(|(_, name)| name)
+}
+
 /// `errors` are the last lines for which `is_error_text` holds.
 pub fn classify(errors: &[String]) -> Failure {
     let checks: Vec<_> = errors.iter().map(|line| line.trim()).filter(|line| line.starts_with("[ERROR ")).collect();

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use indexmap::IndexMap;
 
 use super::defaults::Defaults;
-use super::group::{Group, Leveled, components};
+use super::group::{Group, Leveled, TAINTS_FIELD, components};
 use super::patches::{self, Patch, PodPatch};
-use super::twins::{self, TAINTS_FIELD, TAINTS_FLAG};
+use super::twins::{self, TAINTS_FLAG};
 use super::{
     CLUSTER, CONTROL_PLANE_ROLE, INIT, JOIN, KUBE_PROXY, KUBELET, V1BETA3, V1BETA4, Version, convert, fields, validate,
 };
@@ -65,9 +65,12 @@ impl Rendered {
         self.documents.iter_mut().find(|document| document.get_str("kind") == Some(kind))
     }
 
+    pub fn flag(&self, component: Component, name: &str) -> Option<&Flag> {
+        self.flags.get(&component)?.iter().find(|flag| flag.name == name)
+    }
+
     pub fn kubelet_flag(&self, name: &str) -> Option<&str> {
-        let flag = self.flags.get(&Component::Kubelet)?.iter().find(|flag| flag.name == name)?;
-        flag.values.last().map(String::as_str)
+        self.flag(Component::Kubelet, name)?.values.last().map(String::as_str)
     }
 }
 
@@ -245,12 +248,14 @@ impl<'a> Renderer<'a> {
         }
         twins::fold_in(&mut by_name, &configs, registrations, self.findings);
         let defaults = Defaults { version: self.target.version, cluster: &Node::default(), endpoint: None };
-        let flags = self.merge_flags(Component::Kubelet, &by_name, |name| defaults.of(Component::Kubelet, name));
-        for flag in flags.iter().filter(|flag| flag.values.is_empty()) {
+        let mut flags = self.merge_flags(Component::Kubelet, &by_name, |name| defaults.of(Component::Kubelet, name));
+        for flag in flags.iter_mut().filter(|flag| flag.values.is_empty()) {
             if matches!(flag.beneath, Beneath::Unknown) {
                 self.findings.error(&flag.origin, patches::cannot_remove(Component::Kubelet, flag));
             } else if flag.name == TAINTS_FLAG && !registrations.is_empty() {
                 main.body.take(TAINTS_FIELD);
+            } else if twins::loses_last_key(flag, &by_name, &configs) {
+                flag.values.push(String::new());
             }
         }
         main.write(Component::Kubelet, &flags, self.target.version, self.findings);
@@ -321,6 +326,8 @@ impl<'a> Renderer<'a> {
                     .map_or(format!("expected one of {}", known.join(", ")), |meant| format!("did you mean {meant}?"));
                 let severity = if document.is_primary { Severity::Warning } else { Severity::Error };
                 self.findings.add(severity, at, format!("unknown kind {kind:?}; {advice}"));
+            } else if self.is_join() && kind == KUBE_PROXY {
+                self.findings.warn(at, format!("a {kind} is the whole cluster's and has no effect on a join"));
             } else if !self.counts(document) && [CLUSTER, KUBELET].contains(&kind) {
                 self.findings.warn(
                     at,

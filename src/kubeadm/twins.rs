@@ -4,14 +4,13 @@
 
 use indexmap::IndexMap;
 
-use super::group::{Leveled, is_nulled};
+use super::group::{Leveled, TAINTS_FIELD, clears_taints};
 use super::{KUBELET, fields};
-use crate::args::{Arg, Component, Kind, MergePolicy};
+use crate::args::{Arg, Component, Flag, Kind, MergePolicy};
 use crate::config::Findings;
 use crate::yaml::{Node, Value};
 
 pub const TAINTS_FLAG: &str = "register-with-taints";
-pub const TAINTS_FIELD: &str = "nodeRegistration.taints";
 
 /// Twins whose names differ by more than dashes and case.
 const RENAMED: [(&str, &str); 17] = [
@@ -65,7 +64,8 @@ pub fn fold_in(
         flags.entry(TAINTS_FLAG.to_owned()).or_default();
     }
     flags.retain(|flag, args| {
-        let Some(field) = field_of(flag) else { return true };
+        let is_gone = args.last().is_some_and(|arg| arg.policy == Some(MergePolicy::Remove) && arg.value.is_empty());
+        let Some(field) = field_of(flag).filter(|_| !is_gone || flag == TAINTS_FLAG) else { return true };
         let mut twins: Vec<_> = configs.iter().flat_map(|config| as_args(flag, field, *config)).collect();
         if flag == TAINTS_FLAG {
             twins.extend(registrations.iter().flat_map(|registration| as_args(flag, TAINTS_FIELD, *registration)));
@@ -86,6 +86,14 @@ pub fn fold_in(
     });
 }
 
+/// Whether a flag has had its keys removed one by one. Only an empty flag then keeps its twin from taking over.
+pub fn loses_last_key(flag: &Flag, args: &IndexMap<String, Vec<Arg>>, configs: &[Leveled]) -> bool {
+    let has_twin =
+        field_of(&flag.name).is_some_and(|field| configs.iter().any(|(_, config)| config.body.get(field).is_some()));
+    let is_by_key = args.get(&flag.name).and_then(|args| args.last()).is_some_and(|arg| !arg.value.is_empty());
+    has_twin && is_by_key && hides_a_map(&flag.name)
+}
+
 fn as_args(flag: &str, field: &str, (level, document): Leveled) -> Vec<Arg> {
     let is_primary = document.is_primary;
     let arg = |value: String, policy, node: &Node| Arg {
@@ -96,13 +104,10 @@ fn as_args(flag: &str, field: &str, (level, document): Leveled) -> Vec<Arg> {
         level,
         is_primary,
     };
-    let Some(node) = document.body.get(field) else {
-        let deletes_taints = field == TAINTS_FIELD && !is_primary && is_nulled(&document.body, field);
-        return deletes_taints
-            .then(|| arg(String::new(), Some(MergePolicy::Remove), &document.body))
-            .into_iter()
-            .collect();
-    };
+    if field == TAINTS_FIELD && clears_taints(document) {
+        return vec![arg(String::new(), Some(MergePolicy::Remove), &document.body)];
+    }
+    let Some(node) = document.body.get(field) else { return Vec::new() };
     match (&node.value, Kind::of(Component::Kubelet, flag)) {
         (Value::Map(map), Kind::Map(separator)) => map
             .iter()

@@ -1,7 +1,8 @@
 //! Finds what kubeadm would miss, or find only after minutes. No message quotes a secret field.
 
+use super::group::TAINTS_FIELD;
 use super::render::{Rendered, main_kind};
-use super::twins::{TAINTS_FIELD, TAINTS_FLAG, taint_text};
+use super::twins::{TAINTS_FLAG, taint_text};
 use super::{JOIN, KUBELET};
 use crate::args::{Beneath, Component, Flag, Kind, known_flags};
 use crate::config::agent::Action;
@@ -10,6 +11,7 @@ use crate::duration::GoDuration;
 use crate::yaml::{Node, Origin, suggestion};
 
 const PLACEHOLDERS: [&str; 4] = ["{{", "{%", "${", "CI_MISSING_JINJA_VAR"];
+const KUBELET_API: &str = "kubelet.config.k8s.io/v1beta1";
 const EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
 const KUBELET_LABELS: [&str; 10] = [
     "kubernetes.io/arch",
@@ -25,8 +27,19 @@ const KUBELET_LABELS: [&str; 10] = [
 ];
 
 pub fn check(rendered: &Rendered, sources: &[Document], findings: &mut Findings) {
+    let primary = sources.iter().find(|document| document.is_primary);
     for (component, flags) in &rendered.flags {
-        flags.iter().for_each(|flag| check_flag(*component, flag, findings));
+        flags.iter().for_each(|flag| {
+            check_flag(*component, flag, primary.map(|document| &*document.body.origin.file), findings)
+        });
+    }
+    check_admission(rendered, findings);
+    for document in sources.iter().filter(|document| document.kind == KUBELET && document.api_version != KUBELET_API) {
+        findings.add(
+            Severity::Suspect,
+            document.origin_of("apiVersion"),
+            format!("a {KUBELET} needs apiVersion {KUBELET_API}"),
+        );
     }
     check_eviction(rendered, findings);
     for document in &rendered.documents {
@@ -37,7 +50,6 @@ pub fn check(rendered: &Rendered, sources: &[Document], findings: &mut Findings)
             }
         });
     }
-    let primary = sources.iter().find(|document| document.is_primary);
     match (rendered.document(main_kind(rendered.action)), primary) {
         (Some(main), _) => {
             check_registration(main, findings);
@@ -66,7 +78,7 @@ fn check_placeholder(severity: Severity, what: &str, text: &str, origin: &Origin
     found.is_some()
 }
 
-fn check_flag(component: Component, flag: &Flag, findings: &mut Findings) {
+fn check_flag(component: Component, flag: &Flag, config_file: Option<&str>, findings: &mut Findings) {
     let what = format!("{component} --{}", flag.name);
     if flag.name.is_empty() || !flag.name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
         findings.error(
@@ -86,7 +98,8 @@ fn check_flag(component: Component, flag: &Flag, findings: &mut Findings) {
         if check_placeholder(Severity::Error, &what, &item.text, &item.origin, findings) {
             is_sound = false;
         } else if component == Component::Kubelet {
-            let severity = if smuggles_flags(&item.text) { Severity::Suspect } else { Severity::Error };
+            let is_kubeadms = config_file == Some(&item.origin.file);
+            let severity = if is_kubeadms && smuggles_flags(&item.text) { Severity::Suspect } else { Severity::Error };
             if let Some(fault) = kubelet_fault(flag, &item.text) {
                 findings.add(severity, &item.origin, format!("{what}: {fault}"));
                 is_sound = false;
@@ -100,7 +113,7 @@ fn check_flag(component: Component, flag: &Flag, findings: &mut Findings) {
     {
         findings.error(&flag.origin, format!("{what}: {fault}"));
     }
-    if let (Beneath::Values(defaults), Kind::List | Kind::Map(_)) = (&flag.beneath, flag.kind) {
+    if let (Beneath::Values(defaults), Kind::List | Kind::Switches) = (&flag.beneath, flag.kind) {
         let needed = ["NodeRestriction", "bootstrapsigner", "tokencleaner", "*", "Node", "RBAC"];
         let is_dropped = |name: &&str| needed.contains(name) && !flag.items.iter().any(|item| item.text == *name);
         let dropped: Vec<_> =
@@ -186,9 +199,29 @@ fn taint_fault(taint: &str) -> Option<String> {
     Some(format!("the taint {pair:?} has the effect {effect:?}; use one of {}", EFFECTS.join(", ")))
 }
 
+/// The API server does not start with a plugin both enabled and disabled.
+fn check_admission(rendered: &Rendered, findings: &mut Findings) {
+    let flag = |name| rendered.flag(Component::ApiServer, name);
+    let is_enabled = |plugin: &str| match flag("enable-admission-plugins") {
+        Some(enabled) => enabled.items.iter().any(|item| item.text == plugin),
+        None => plugin == "NodeRestriction" && rendered.action == Action::Init,
+    };
+    for item in
+        flag("disable-admission-plugins").into_iter().flat_map(|flag| &flag.items).filter(|item| is_enabled(&item.text))
+    {
+        findings.error(
+            &item.origin,
+            format!(
+                "the admission plugin {} is both enabled and disabled; take it from one flag with mergePolicy: Remove",
+                item.text
+            ),
+        );
+    }
+}
+
 /// The kubelet drops all of its built-in thresholds as soon as one is given.
 fn check_eviction(rendered: &Rendered, findings: &mut Findings) {
-    let flag = rendered.flags.get(&Component::Kubelet).into_iter().flatten().find(|flag| flag.name == "eviction-hard");
+    let flag = rendered.flag(Component::Kubelet, "eviction-hard");
     let has = |signal: &&str| flag.is_none_or(|flag| flag.items.iter().any(|item| item.text.starts_with(signal)));
     let missing: Vec<_> = ["memory.available", "nodefs.available", "imagefs.available"]
         .into_iter()

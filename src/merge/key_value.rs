@@ -69,13 +69,17 @@ impl Dialect {
             line.split_once('=')?.0.trim_end().len()
         };
         let rest = line[key..].trim_start_matches(blank);
-        let value = rest.strip_prefix(['=', ':']).unwrap_or(rest).trim_start_matches(blank);
+        let spaced = rest.strip_prefix(['=', ':']).unwrap_or(rest);
+        let is_comment = self == Self::Env && spaced.trim_start().starts_with('#');
+        let value = if is_comment { spaced } else { spaced.trim_start_matches(blank) };
         let is_key = self == Self::Properties || !self.key(&line[..key]).contains(blank);
         (key > 0 && is_key).then_some((key, line.len() - value.len()))
     }
 
     /// The length of the value that `rest` starts with, which may run over several lines.
     fn value_length(self, rest: &str) -> Option<usize> {
+        let is_closed =
+            |after: &str, quote| after.find([quote, '\n']).is_some_and(|end| after[end..].starts_with(quote));
         let (mut quote, mut characters) = (None, rest.char_indices());
         while let Some((at, character)) = characters.next() {
             match (character, quote) {
@@ -83,7 +87,9 @@ impl Dialect {
                     let escaped = characters.next();
                     characters.by_ref().take(usize::from(escaped.is_some_and(|(_, c)| c == '\r'))).for_each(drop);
                 }
-                ('"' | '\'', None) if self == Self::Env && at == 0 => quote = Some(character),
+                ('"' | '\'', None) if self == Self::Env && (at == 0 || is_closed(&rest[at + 1..], character)) => {
+                    quote = Some(character)
+                }
                 (_, Some(open)) if character == open => quote = None,
                 ('#', None) if self == Self::Env && rest[..at].ends_with([' ', '\t']) => {
                     return Some(rest[..at].trim_end().len());

@@ -140,16 +140,18 @@ impl Framing {
     }
 }
 
-type Children<'a> = IndexMap<&'a str, &'a Node>;
+/// A key or name, and how many earlier items have the same, as two mounts of one volume do.
+type Key<'a> = (&'a str, usize);
+type Children<'a> = IndexMap<Key<'a>, &'a Node>;
 
-/// A map's entries, or a list's items by name if each has one of its own.
+/// A map's entries, or a list's items by name if each has one.
 fn children(node: &Node) -> Option<Children<'_>> {
     match &node.value {
-        Value::Map(map) => Some(map.iter().map(|(key, item)| (key.as_str(), item)).collect()),
+        Value::Map(map) => Some(map.iter().map(|(key, item)| ((key.as_str(), 0), item)).collect()),
         Value::List(items) => {
-            let named: Children =
-                items.iter().map(|item| Some((item.get_str("name")?, item))).collect::<Option<_>>()?;
-            (named.len() == items.len()).then_some(named)
+            let mut seen = std::collections::HashMap::new();
+            let mut key = |name| (name, *seen.entry(name).and_modify(|count| *count += 1).or_insert(0));
+            items.iter().map(|item| Some((key(item.get_str("name")?), item))).collect()
         }
         _ => None,
     }
@@ -171,5 +173,5 @@ fn editable<'a>(old: &'a Node, new: &'a Node) -> Option<(Children<'a>, Children<
 }
 
 fn added<'a>(before: &'a Children, after: &'a Children) -> impl Iterator<Item = (&'a str, &'a Node)> {
-    after.iter().filter(|(key, _)| !before.contains_key(*key)).map(|(key, node)| (*key, *node))
+    after.iter().filter(|(key, _)| !before.contains_key(*key)).map(|(key, node)| (key.0, *node))
 }

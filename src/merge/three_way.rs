@@ -16,6 +16,11 @@ pub struct Rules {
     pub undoes_all: bool,
 }
 
+impl Rules {
+    /// Lets no value stand in the way.
+    pub const SETS_ALL: Self = Self { trusts_base: true, overwrites: true, undoes_all: true };
+}
+
 #[derive(Debug, Default)]
 pub struct Outcome {
     /// In the order of the file's own. A null is a document that goes.
@@ -94,8 +99,8 @@ fn lay(lower: &Node, higher: &Node) -> Node {
     };
     let keys: IndexSet<_> = below.keys().chain(above.keys()).collect();
     let merged = keys.into_iter().filter_map(|key| match (below.get(key), above.get(key)) {
-        (Some(lower), Some(higher)) => Some((*key, lay(lower, higher))),
-        (lower, higher) => Some((*key, (*lower.or(higher)?).clone())),
+        (Some(lower), Some(higher)) => Some((key.0, lay(lower, higher))),
+        (lower, higher) => Some((key.0, (*lower.or(higher)?).clone())),
     });
     collect(merged, higher)
 }
@@ -112,7 +117,10 @@ fn find(documents: &[&Node], wanted: &Node, position: usize) -> Result<Option<us
         return Ok((position < documents.len()).then_some(position));
     }
     let fits = |document: &Node| {
-        IDENTITY.iter().all(|field| wanted.get_str(field).is_none_or(|value| document.get_str(field) == Some(value)))
+        !is_kindless(document)
+            && IDENTITY.iter().all(|field| {
+                wanted.get_str(field).zip(document.get_str(field)).is_none_or(|(wanted, held)| wanted == held)
+            })
     };
     let mut found = (0..documents.len()).filter(|&index| fits(documents[index]));
     match (found.next(), found.next()) {
@@ -142,7 +150,7 @@ fn collect<'a>(entries: impl Iterator<Item = (&'a str, Node)>, like: &Node) -> N
 fn alone(wanted: &Node) -> Option<Node> {
     match children(wanted).filter(|_| is_container(wanted)) {
         Some(entries) => {
-            let kept: Vec<_> = entries.iter().filter_map(|(key, item)| Some((*key, alone(item)?))).collect();
+            let kept: Vec<_> = entries.iter().filter_map(|(key, item)| Some((key.0, alone(item)?))).collect();
             (entries.is_empty() || !kept.is_empty()).then(|| collect(kept.into_iter(), wanted))
         }
         None => (!is_deletion(wanted)).then(|| wanted.clone()),
@@ -193,7 +201,8 @@ impl Walk {
         let keys: IndexSet<_> = current.keys().chain(wanted.keys()).chain(last.keys()).copied().collect();
         let mut entries = Vec::with_capacity(keys.len());
         for key in keys {
-            let [current, wanted, last, base] = [&current, &wanted, &last, &base].map(|side| side.get(key).copied());
+            let [current, wanted, last, base] = [&current, &wanted, &last, &base].map(|side| side.get(&key).copied());
+            let (key, _) = key;
             self.path.push(if is_list { format!("[{key}]") } else { format!(".{}", toml::key(key)) });
             let mut value = self.value(Sides { current, wanted, last, base });
             self.path.pop();

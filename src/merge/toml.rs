@@ -62,9 +62,9 @@ pub fn rewrite(name: &str, text: &str, old: &Node, new: &Node) -> Result<String,
 /// The first `header` keys of `path` are those of the section that the table's values stand in.
 fn edit(splices: &mut Splices, table: &Table, old: &Node, new: &Node, path: &[&str], header: usize) {
     let Some((mut before, after)) = editable(old, new).filter(|_| old != new) else { return };
-    before.retain(|name, child| {
-        let inner = [path, &[name]].concat();
-        match (&table[name], after.get(name)) {
+    before.retain(|key, child| {
+        let inner = [path, &[key.0]].concat();
+        match (&table[key.0], after.get(key)) {
             (Item::Value(_), Some(wanted)) => flow::edit(splices, child, wanted, &INLINE),
             (Item::Table(sub), Some(wanted)) if wanted.as_map().is_some() => {
                 edit(splices, sub, child, wanted, &inner, if sub.is_dotted() { header } else { inner.len() });

@@ -244,6 +244,29 @@ impl Client {
     }
 }
 
+/// Remembers whether a server has to be knocked at before a request is worth making.
+///
+/// A request that is refused does not bring the knock back: behind a load balancer that takes turns between a live
+/// and a dead backend, the knock would get the live one every time.
+#[derive(Default)]
+pub struct Route {
+    is_open: bool,
+}
+
+impl Route {
+    pub async fn check(&mut self, client: &Client, limit: Duration) -> Result<(), Error> {
+        if !self.is_open {
+            client.knock(limit).await?;
+        }
+        self.is_open = true;
+        Ok(())
+    }
+
+    pub fn note(&mut self, error: &Error) {
+        self.is_open &= !matches!(error.fault, Fault::Dns | Fault::Silent);
+    }
+}
+
 impl Reply {
     pub fn json(&self) -> Result<Json, Error> {
         serde_json::from_slice(&self.body).map_err(|_| Error::new(Fault::Status(200), "the reply is not JSON"))

@@ -14,6 +14,8 @@ use crate::host::fs::{self, Access};
 use crate::host::{Root, machine, paths};
 use crate::store::{self, Footprint};
 
+/// Leaves out programs that are named as hooks. A script is smaller.
+const LARGEST: u64 = 256 << 10;
 const FILE: &str = "scratch/copies.json";
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -46,7 +48,10 @@ impl Copies {
             fs::list_deep(&root.at(paths::MANIFESTS))?.into_iter().map(|name| Path::new(paths::MANIFESTS).join(name));
         let ours = footprint.map(|footprint| leftovers::ours(root, footprint)).unwrap_or_default();
         given.extend(manifests.filter(|path| !ours.contains(path)));
-        let files = given.into_iter().map(|path| (path, false)).chain(inputs.iter().map(|path| (path.clone(), true)));
+        let files = given
+            .into_iter()
+            .map(|path| (path, false))
+            .chain(inputs.iter().map(|path| (path.clone(), is_volatile(path))));
         self.keep(root, files, |_, text| !text.is_empty())
     }
 
@@ -63,7 +68,9 @@ impl Copies {
     ) -> Result<()> {
         let mut has_changed = false;
         for (path, is_needed) in files {
-            let Some(metadata) = root.at(&path).symlink_metadata().ok().filter(|metadata| metadata.is_file()) else {
+            let Some(metadata) =
+                root.at(&path).symlink_metadata().ok().filter(|file| file.is_file() && file.len() <= LARGEST)
+            else {
                 continue;
             };
             let is_new =
@@ -88,11 +95,22 @@ impl Copies {
         if forgotten > 0 { self.save(root) } else { Ok(()) }
     }
 
-    /// Once the node's files are durable they need no copies, and an operator may reset the node.
-    pub fn forget_node_files(&mut self, root: &Root) -> Result<()> {
-        let is_nodes = |path: &&PathBuf| path.starts_with("/etc/kubernetes") || path.starts_with("/var/lib/kubelet");
-        let paths: Vec<_> = self.files.keys().filter(is_nodes).cloned().collect();
-        self.forget(root, &paths)
+    /// Syncs the originals.
+    pub fn sync(&self, root: &Root) -> Result<()> {
+        fs::sync_all(self.files.keys().map(|path| root.follow(path)))
+    }
+
+    /// Syncs the files on disk and drops their copies, so that what an operator does next is not undone.
+    pub fn release(root: &Root) -> Result<()> {
+        let mut copies = Self::load(root)?;
+        let is_on_disk = |path: &&PathBuf| !is_volatile(path) && *path != Path::new(paths::BOOTSTRAP_CONF);
+        let on_disk: Vec<_> = copies.files.keys().filter(is_on_disk).cloned().collect();
+        // After a reboot, copies that have not been restored yet may be all that there is.
+        if copies.boot == machine::boot_id(root) {
+            copies.sync(root)?;
+            copies.forget(root, &on_disk)?;
+        }
+        Ok(())
     }
 
     /// Puts back what a power cut tore or lost. Says whether there was any.
@@ -126,6 +144,10 @@ impl Copies {
         let copy = self.files.get(path).filter(|_| is_stranded);
         copy.map_or(Ok(false), |copy| put_back(root, path, copy).map(|()| true))
     }
+}
+
+fn is_volatile(path: &Path) -> bool {
+    ["/run", "/var/run", "/tmp", "/dev/shm"].iter().any(|folder| path.starts_with(folder))
 }
 
 fn put_back(root: &Root, path: &Path, copy: &Copy) -> Result<()> {

@@ -29,7 +29,7 @@ const LEAVES: [&str; 7] = [
 
 /// Those of kubeadm's and the kubelet's files that exist, by their paths on the node.
 pub fn present(root: &Root, pki: &Path) -> BTreeSet<PathBuf> {
-    let kubeconfigs = KUBECONFIGS.map(|name| PathBuf::from(format!("/etc/kubernetes/{name}.conf")));
+    let kubeconfigs = KUBECONFIGS.map(kubeconfig);
     let keys = AUTHORITIES
         .iter()
         .chain(&LEAVES)
@@ -71,12 +71,14 @@ pub fn ours(root: &Root, footprint: &Footprint) -> BTreeSet<PathBuf> {
 /// Whether a file is whole, as far as its content can tell.
 pub fn is_sound(path: &Path, text: &str) -> bool {
     let document = || yaml::parse("", text).ok().and_then(|documents| documents.into_iter().next());
-    let is_whole = match path.extension().and_then(|ending| ending.to_str()).unwrap_or_default() {
+    // PEM shows its own end, and a CA that was made elsewhere need not have a final newline.
+    match path.extension().and_then(|ending| ending.to_str()).unwrap_or_default() {
         "crt" => pki::has_certificate(text),
         "key" => pki::has_private_key(text),
         "pub" => pki::has_public_key(text),
         "pem" => pki::has_certificate(text) && pki::has_private_key(text),
         "env" => text.ends_with("\"\n"),
+        _ if !text.ends_with('\n') => false,
         "conf" => {
             let has_user =
                 document().is_some_and(|config| config.items("users").iter().any(|user| user.get("user").is_some()));
@@ -85,8 +87,7 @@ pub fn is_sound(path: &Path, text: &str) -> bool {
         }
         _ if path.starts_with(paths::MANIFESTS) => Manifest::parse(text).is_some(),
         _ => document().is_some_and(|document| document.as_map().is_some()),
-    };
-    is_whole && text.ends_with('\n')
+    }
 }
 
 /// The files that must go so that kubeadm can make them again: the torn ones, and those that depend on them.
@@ -131,18 +132,36 @@ pub fn remove_torn(root: &Root, footprint: &Footprint, is_init: bool) -> Result<
     }
     std::thread::sleep(std::time::Duration::from_millis(100));
     let doomed = doomed(&self::ours(root, footprint), &torn(), footprint, is_init);
-    for path in &doomed {
+    remove(root, doomed)
+}
+
+/// Removes our certificate of this name, made for an address or SANs that have since changed, and the
+/// kubeconfigs that may name the old address.
+pub fn remove_outdated(root: &Root, footprint: &Footprint, name: &str) -> Result<BTreeSet<PathBuf>> {
+    let pair = ["crt", "key"].map(|half| footprint.pki.join(format!("{name}.{half}")));
+    let ours = ours(root, footprint);
+    if !LEAVES.contains(&name) || !pair.iter().all(|half| ours.contains(half)) {
+        return Ok(BTreeSet::new());
+    }
+    let kubeconfigs = KUBECONFIGS.into_iter().filter(|name| !name.ends_with("kubelet")).map(kubeconfig);
+    remove(root, kubeconfigs.filter(|path| ours.contains(path)).chain(pair).collect())
+}
+
+fn remove(root: &Root, paths: BTreeSet<PathBuf>) -> Result<BTreeSet<PathBuf>> {
+    for path in &paths {
         tracing::info!("removing {}, which an earlier attempt left unusable", path.display());
         fs::remove(&root.at(path))?;
     }
-    Ok(doomed)
+    Ok(paths)
+}
+
+fn kubeconfig(name: &str) -> PathBuf {
+    format!("/etc/kubernetes/{name}.conf").into()
 }
 
 /// kubeadm syncs nothing, and a node must not be called joined while a power cut could undo that.
 pub fn make_durable(root: &Root, footprint: &Footprint) -> Result<()> {
-    let files = present(root, &footprint.pki);
-    let with_folders: BTreeSet<_> = files.iter().flat_map(|file| file.ancestors().take(3)).collect();
-    with_folders.iter().try_for_each(|path| fs::sync(&root.follow(path)))
+    fs::sync_all(present(root, &footprint.pki).iter().map(|path| root.follow(path)))
 }
 
 #[cfg(test)]
@@ -154,6 +173,12 @@ mod tests {
         let footprint = Footprint { foreign: set(foreign), pki: "/p".into(), ..Footprint::default() };
         let doomed = doomed(&set(ours), &set(torn), &footprint, is_init);
         doomed.iter().map(|path| path.strip_prefix("/p").unwrap().to_str().unwrap()).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn a_certificate_is_whole_without_a_final_newline_and_not_without_its_end() {
+        let pem = "-----BEGIN CERTIFICATE-----\nMIIB\n-----END CERTIFICATE-----";
+        assert!(is_sound("ca.crt".as_ref(), pem) && !is_sound("ca.crt".as_ref(), &pem[..40]));
     }
 
     #[test]

@@ -35,10 +35,15 @@ pub struct View {
 }
 
 /// Where the cluster's members listen, by their pods.
-pub async fn endpoints(root: &Root, proxies: &Proxies) -> Option<Vec<String>> {
-    let pods = Kubeconfig::load(root, paths::ADMIN_CONF)?.client(proxies).ok()?.get_json(ETCD_PODS).await.ok()?;
-    let urls = pods["items"].as_array()?.iter().filter_map(|pod| pod["metadata"]["annotations"][CLIENT_URL].as_str());
-    Some(urls.map(str::to_owned).collect())
+pub async fn endpoints(root: &Root, proxies: &Proxies) -> Result<Vec<String>, http::Error> {
+    let Some(admin) = Kubeconfig::load(root, paths::ADMIN_CONF) else { return Ok(Vec::new()) };
+    let pods = admin.client(proxies)?.get_json(ETCD_PODS).await?;
+    let urls = pods["items"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|pod| pod["metadata"]["annotations"][CLIENT_URL].as_str());
+    Ok(urls.map(str::to_owned).collect())
 }
 
 /// Whether etcd answers, but has no gateway for the agent to ask.

@@ -13,7 +13,7 @@ use crate::host::fs::{self, Access};
 use crate::host::process::{Command, Stream};
 use crate::job::Job;
 use crate::kubeadm::{Cluster, PATCHES_DIR, Rendered, output};
-use crate::node::{kubelet, patches};
+use crate::node::{kubelet, leftovers, patches};
 use crate::redact;
 use crate::store::{self, Footprint};
 use crate::yaml::{Node, Origin};
@@ -55,6 +55,9 @@ impl Run<'_> {
         self.save(|state| {
             state.node.footprint = Some(footprint.clone());
             state.node.skipped_kubelet_start |= observed.kubelet_is_up;
+            if !observed.kubelet_is_up {
+                state.node.kubelet_settings = job.kubelet_settings();
+            }
         })?;
 
         let command = Command::new(&job.kubeadm.path, arguments(job, &config, &plan));
@@ -110,6 +113,12 @@ impl Run<'_> {
             return Ok(Next::Later);
         }
         let failure = output::classify(errors);
+        if let Some((name, footprint)) = output::outdated_certificate(&failure.message).zip(self.node().footprint) {
+            let removed = leftovers::remove_outdated(self.root, &footprint, name)?;
+            if !removed.is_empty() {
+                return self.copies.borrow_mut().forget(self.root, &removed).map(|()| Next::Later);
+            }
+        }
         let is_our_skip = |phase: &&str| !job.intent.skip_phases.iter().any(|theirs| theirs == phase);
         if output::unknown_phase(&failure.message)
             .filter(is_our_skip)

@@ -13,6 +13,7 @@ use crate::host::paths;
 use crate::job::Job;
 use crate::kubeadm::{Cluster, Role};
 use crate::net::kube;
+use crate::node::copies::Copies;
 use crate::node::membership::Membership;
 use crate::node::{kubelet, leftovers, verify};
 use crate::store::{self, Joined};
@@ -36,6 +37,10 @@ impl Run<'_> {
         }
         let rendered = job.render_for(&cluster)?;
         files.claim_kubelet(&rendered, &job.rendered, &job.config.agent, &cluster.kubelet)?;
+        if self.node().kubelet_settings != job.kubelet_settings() {
+            kubelet::restart(self.root, "its settings have changed since it started").await;
+            kubelet::await_health(self.root, Duration::from_secs(60)).await?;
+        }
         let mut specs = job.specs.clone();
         if !take_specs(&mut specs).is_empty() {
             specs = job.specs.clone();
@@ -64,6 +69,7 @@ impl Run<'_> {
             state.request.forget(secrets);
             state.status = status.clone();
         })?;
+        self.copies.borrow().sync(self.root)?;
         fs::remove_folder(&self.root.state(store::SCRATCH))?;
         fs::write(&self.root.at(paths::SENTINEL), "success\n", Access::PUBLIC)?;
         self.publisher.own_node(true);
@@ -74,7 +80,7 @@ impl Run<'_> {
     /// Leaves the node so that it blocks nobody, survives a reboot, and can be retried.
     pub(super) async fn give_up(&self, failure: &Failure, exit: Exit) {
         let mut failure = failure.clone();
-        if let Err(trouble) = self.stand_down().await {
+        if let Err(trouble) = self.stand_down().await.and(Copies::release(self.root)) {
             tracing::error!("{trouble}");
             failure.message = format!("{}; also, {}", failure.message, trouble.message);
         }
@@ -112,7 +118,6 @@ impl Run<'_> {
             }
         }
         leftovers::make_durable(self.root, &footprint)?;
-        self.copies.borrow_mut().forget_node_files(self.root)?;
         result
     }
 }

@@ -9,7 +9,7 @@ use crate::host::{Root, paths};
 use crate::job::Job;
 use crate::kubeadm::{Cluster, Discovery, Role};
 use crate::net::discovery::{self, CLUSTER_INFO, Signature};
-use crate::net::http::{self, Client, Fault, Tls, Trust};
+use crate::net::http::{self, Client, Fault, Route, Tls, Trust};
 use crate::net::kube::{self, Kubeconfig};
 use crate::net::pki;
 use crate::node::verify::{self, Obstacle};
@@ -29,7 +29,7 @@ pub struct Gate<'a> {
     pub is_thorough: bool,
     public: Option<Client>,
     verified: Option<Client>,
-    is_reachable: bool,
+    route: Route,
     server_clock_ahead: Option<jiff::SignedDuration>,
     token_trial: Option<(Instant, bool)>,
 }
@@ -65,7 +65,7 @@ impl<'a> Gate<'a> {
             is_thorough: false,
             public: None,
             verified: None,
-            is_reachable: false,
+            route: Route::default(),
             server_clock_ahead: None,
             token_trial: None,
         }
@@ -83,25 +83,26 @@ impl<'a> Gate<'a> {
 
     /// Gives what the cluster will give the node, or nothing if the agent has no way to look.
     pub async fn probe(&mut self, patience: Duration) -> Result<Option<Cluster>, Obstacle> {
-        let result = match self.client(patience).await {
-            Ok(Some(client)) => self.inspect(&client).await.map(Some),
-            other => other.map(|_| None),
+        let result = async {
+            let Some(client) = self.client(patience).await? else { return Ok(None) };
+            self.knock(&client, patience).await?;
+            // Without a credential that the agent can use, the knock is all that it can try.
+            if self.verified.is_none() { Ok(None) } else { self.inspect(&client).await.map(Some) }
         };
-        let error = result.as_ref().err().and_then(|obstacle| obstacle.error.as_ref());
-        self.is_reachable = !error.is_some_and(|error| matches!(error.fault, Fault::Dns | Fault::Tcp | Fault::Proxy));
-        // A struggling server is spared a second discovery.
-        if error.is_some_and(|error| !error.is_overload()) {
-            self.verified = None;
+        let result: Result<_, Obstacle> = result.await;
+        if let Some(error) = result.as_ref().err().and_then(|obstacle| obstacle.error.as_ref()) {
+            self.route.note(error);
+            // Discovery is repeated only if what it found may be the fault.
+            if matches!(error.fault, Fault::Status(401) | Fault::Tls | Fault::NotYetValid | Fault::Expired | Fault::Dns)
+            {
+                self.verified = None;
+            }
         }
         result
     }
 
-    async fn knock(&self, client: &Client, patience: Duration) -> Result<(), Obstacle> {
-        if self.is_reachable {
-            Ok(())
-        } else {
-            client.knock(patience).await.map_err(|error| self.obstacle(client, error))
-        }
+    async fn knock(&mut self, client: &Client, patience: Duration) -> Result<(), Obstacle> {
+        self.route.check(client, patience).await.map_err(|error| self.obstacle(client, error))
     }
 
     async fn client(&mut self, patience: Duration) -> Result<Option<Client>, Obstacle> {
@@ -126,11 +127,8 @@ impl<'a> Gate<'a> {
             (kubeconfig.token, kubeconfig.identity) = (intent.tls_token.clone(), None);
         }
         let Ok(client) = kubeconfig.client(&config.proxies) else { return Ok(None) };
-        if self.public.is_none() {
-            self.knock(&client, patience).await?;
-        }
-        self.verified = (kubeconfig.token.is_some() || kubeconfig.identity.is_some()).then_some(client);
-        Ok(self.verified.clone())
+        self.verified = (kubeconfig.token.is_some() || kubeconfig.identity.is_some()).then(|| client.clone());
+        Ok(Some(client))
     }
 
     /// No credential is sent before the signature and the pin have vouched for the CA.

@@ -112,6 +112,7 @@ impl Run<'_> {
             self.copies.borrow_mut().forget(self.root, &removed)?;
             self.save(|state| state.node.kubeadm_succeeded = false)?;
         }
+        self.copies.borrow_mut().keep_ours(self.root, footprint)?;
         let is_restored = self.copies.borrow().restore_bootstrap(self.root)?;
         if kubelet::is_configured(self.root) {
             if is_restored || !removed.is_empty() || kubelet::crash(self.root).await.is_some() {
@@ -221,7 +222,12 @@ impl Run<'_> {
             return Ok(known);
         }
         match membership::endpoints(self.root, &job.config.proxies).await {
-            Some(current) if !current.is_empty() && current != known => {
+            Err(error) if known.is_empty() => {
+                let pause = self.pace.borrow_mut().after(Some(&error), Duration::ZERO);
+                sleep(pause).await;
+                Ok(known)
+            }
+            Ok(current) if !current.is_empty() && current != known => {
                 self.save(|state| state.node.etcd_endpoints = current.clone()).map(|()| current)
             }
             _ => Ok(known),

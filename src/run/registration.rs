@@ -13,10 +13,11 @@ use crate::failure::{Failure, Reason};
 use crate::host::systemd::{KUBELET, Systemd};
 use crate::host::{machine, paths};
 use crate::job::Job;
-use crate::net::http::{self, Client, Fault};
+use crate::net::http::{self, Client, Fault, Route};
 use crate::net::kube::{self, Kubeconfig};
 use crate::node::kubelet;
 use crate::node::verify::{self, Obstacle};
+use crate::pace::FIRST_PATIENCE;
 
 const LOCAL_LOOK: Duration = Duration::from_millis(20);
 /// A healthy kubelet has its certificate by then, and the cluster is spared our probe.
@@ -33,7 +34,8 @@ impl Run<'_> {
             sleep(LOCAL_LOOK).await;
         }
         let mut last_up = Instant::now();
-        let (mut misses, mut is_reachable, mut waiting_since) = (0, true, Instant::now());
+        let (mut misses, mut route, mut waiting_since) = (0, Route::default(), Instant::now());
+        let (mut is_strained, mut restarts) = (false, 0);
         self.await_certificate(HEAD_START).await;
         loop {
             let config = kubelet::credentials(self.root).or_else(|| Kubeconfig::load(self.root, paths::BOOTSTRAP_CONF));
@@ -46,15 +48,16 @@ impl Run<'_> {
             let is_local = address::ip_of_url(&config.server).is_some_and(|ip| machine::addresses().contains(&ip));
             let asked = Instant::now();
             let probe = async {
-                if !is_reachable {
-                    client.knock(self.patience()).await?;
-                }
+                route.check(&client, if misses == 0 { FIRST_PATIENCE } else { self.patience() }).await?;
                 self.look(&client, config.node_name(), misses == 0).await
             };
             match probe.await {
                 Ok(true) => return self.testify(Witness::Registration, None),
                 Ok(false) => {
-                    if misses > 1 && last_up.elapsed() > WORTH_A_RESTART {
+                    // A kubelet that starts lists everything anew, which a flapping or struggling server can do without.
+                    let is_rested = restarts == 0 || waiting_since.elapsed() > SLOW * restarts;
+                    if misses > 1 && last_up.elapsed() > WORTH_A_RESTART && is_rested && !is_strained {
+                        restarts += 1;
                         kubelet::restart(self.root, "its API server is up").await;
                         waiting_since = Instant::now();
                     }
@@ -63,7 +66,7 @@ impl Run<'_> {
                         Witness::Registration,
                         if is_slow { Some(self.why_unregistered(config.node_name().is_some()).await) } else { None },
                     );
-                    (misses, is_reachable) = (0, true);
+                    misses = 0;
                     last_up = Instant::now();
                     match config.node_name() {
                         Some(_) => {
@@ -73,7 +76,9 @@ impl Run<'_> {
                     }
                 }
                 Err(error) => {
-                    (misses, is_reachable) = (misses + 1, !matches!(error.fault, Fault::Dns | Fault::Tcp));
+                    misses += 1;
+                    route.note(&error);
+                    is_strained = !is_local && matches!(error.fault, Fault::Status(429));
                     let obstacle = obstacle(&config, error, is_local);
                     // Our own API server takes its time to start, and costs the cluster nothing to ask.
                     if is_local {

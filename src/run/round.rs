@@ -43,10 +43,12 @@ impl Run<'_> {
         }
         self.enter("prepare");
         let job = self.load().await?;
-        job.check_same_cluster(self.root).await?;
-        if node.footprint.is_none() && kubelet::credentials(self.root).is_some() {
+        job.check_same_cluster(self.root, node.footprint.is_some()).await?;
+        // With an external CA, kubelet.conf is made before kubeadm runs.
+        if node.footprint.is_none() && kubelet::credentials(self.root).is_some() && kubelet::is_configured(self.root) {
             return self.adopt(&job).await;
         }
+        job.check_same_name(self.root)?;
         self.copies.borrow_mut().keep_given(self.root, &job.named_files(self.root), node.footprint.as_ref())?;
         if !node.kubeadm_succeeded {
             self.apply_files(&job).await?;
@@ -157,7 +159,16 @@ impl Run<'_> {
         }
         self.copies.borrow_mut().keep_given(self.root, &job.named_files(self.root), Some(&footprint))?;
         let member_votes = self.settle_membership(job, &footprint).await?;
-        let own_kubeconfig = self.own_kubeconfig(job).await;
+        let mut own_kubeconfig = self.own_kubeconfig(job).await;
+        // A corrected config may be what the kubelet needs to register. Once it has, kubeadm would refuse the name.
+        if own_kubeconfig.is_some() && self.node().kubelet_settings != job.kubelet_settings() {
+            if verify::check(self.root, Role::Worker, false, &job.config.proxies).await.is_ok() {
+                let warning = "the Node registered with an earlier config, and keeps that one's labels and taints";
+                self.publisher.update(|status| status.warnings.push(warning.to_owned()));
+            } else {
+                own_kubeconfig = None;
+            }
+        }
         let observed = Observed {
             ours: leftovers::ours(self.root, &footprint),
             kubelet_is_up: own_kubeconfig.is_some(),

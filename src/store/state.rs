@@ -34,6 +34,8 @@ pub struct NodeRecord {
     pub finished_hooks: Vec<Vec<String>>,
     pub kubeadm_succeeded: bool,
     pub skipped_kubelet_start: bool,
+    /// A digest of what the kubelet was last started with.
+    pub kubelet_settings: String,
     pub etcd_endpoints: Vec<String>,
     pub joined: Option<Joined>,
     /// What it joined as.

@@ -54,10 +54,8 @@ impl<'a> Reader<'a> {
         if depth > DEEPEST_NESTING {
             return Err(too_deep(&origin));
         }
-        if let Some(tag) = event.tag().filter(|tag| tag.core_suffix().is_none()) {
-            return Err(
-                origin.error(format!("the tag {} is not supported; quote a value that starts with !", tag.original()))
-            );
+        if event.tag().is_some_and(|tag| tag.core_suffix().is_none()) {
+            return Err(origin.error("tags are not supported; quote a value that starts with !"));
         }
         let bytes = span.byte_range().unwrap_or_default();
         let mut extent =
@@ -219,7 +217,7 @@ mod tests {
         assert_eq!(error("a: 1\nb: 2\na: 3"), "f:3:1: duplicate key \"a\", first on line 1; keep one");
         assert!(error("a: [1\nb: 2").starts_with("f:"));
         assert!(error("a: {{ name }}").contains("placeholder"));
-        assert!(error("a: !vault x").contains("!vault"));
+        assert!(error("a: !vault x").ends_with("starts with !"));
     }
 
     #[test]

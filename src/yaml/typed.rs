@@ -29,6 +29,22 @@ fn unknown(what: &str, name: &str, known: &[&str]) -> Error {
     })
 }
 
+/// An error that arises while an entry is read belongs to that entry's line.
+fn read_map<'a, 'de, V: Visitor<'de>>(
+    mut entries: impl Iterator<Item = (&'a String, &'a Node)>,
+    origin: &'a Origin,
+    visitor: V,
+) -> Result<V::Value, Error> {
+    let mut reading = origin;
+    let tracked = std::iter::from_fn(|| {
+        let entry = entries.next();
+        reading = entry.map_or(origin, |(_, node)| &node.origin);
+        entry.map(|(key, node)| (key.as_str(), node))
+    });
+    let result = visitor.visit_map(MapDeserializer::new(tracked));
+    result.map_err(|error| place(error, reading))
+}
+
 impl de::Error for Error {
     fn custom<T: std::fmt::Display>(message: T) -> Self {
         Origin::default().error(message.to_string())
@@ -66,19 +82,7 @@ impl<'de> de::Deserializer<'de> for &Node {
             Value::Text(text) => visitor.visit_str(text),
             Value::Literal(_) => self.to_json().deserialize_any(visitor).map_err(de::Error::custom),
             Value::List(items) => visitor.visit_seq(SeqDeserializer::new(items.iter())),
-            Value::Map(map) => {
-                // An error that arises while an entry is read belongs to that entry's line.
-                let mut reading = &self.origin;
-                let entries = map.iter().filter(|(_, node)| !node.is_null());
-                let mut entries = entries.map(|(key, node)| (key.as_str(), node));
-                let tracked = std::iter::from_fn(|| {
-                    let entry = entries.next();
-                    reading = entry.map_or(&self.origin, |(_, node)| &node.origin);
-                    entry
-                });
-                let result = visitor.visit_map(MapDeserializer::new(tracked));
-                result.map_err(|error| place(error, reading))
-            }
+            Value::Map(map) => read_map(map.iter(), &self.origin, visitor),
         }
         .map_err(|error| place(error, &self.origin))
     }
@@ -98,12 +102,11 @@ impl<'de> de::Deserializer<'de> for &Node {
         visitor.visit_enum(self.as_str().unwrap_or_default().into_deserializer())
     }
 
-    /// serde would otherwise fill a struct's fields from a list, by position.
-    fn deserialize_struct<V: Visitor<'de>>(self, _: &str, _: &[&str], visitor: V) -> Result<V::Value, Error> {
-        match self.value {
-            Value::Map(_) => self.deserialize_any(visitor),
-            _ => Err(self.origin.error("expected a map")),
-        }
+    /// A null field takes its default. A list is refused, where serde would fill the fields by position.
+    fn deserialize_struct<V: Visitor<'de>>(self, _: &str, fields: &[&str], visitor: V) -> Result<V::Value, Error> {
+        let map = self.as_map().ok_or_else(|| self.origin.error("expected a map"))?;
+        let given = map.iter().filter(|(key, node)| !node.is_null() || !fields.contains(&key.as_str()));
+        read_map(given, &self.origin, visitor)
     }
 
     serde::forward_to_deserialize_any! {

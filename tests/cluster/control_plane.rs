@@ -221,7 +221,7 @@ fn dead_voter(cluster: &Cluster) {
 }
 
 fn external_etcd(cluster: &Cluster) {
-    let host = cluster.worker();
+    let host = cluster.node("w1", String::new());
     host.sh("systemd-run etcd --data-dir /var/etcd --listen-client-urls http://0.0.0.0:2379 --advertise-client-urls http://10.77.0.101:2379");
     cluster.up(|config| {
         config.replace("  local:\n    imageTag: 3.5.16-0", "  external: {endpoints: ['http://10.77.0.101:2379']}")

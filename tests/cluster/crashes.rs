@@ -80,7 +80,10 @@ fn hooks_across_a_reboot(cluster: &Cluster) {
     node.layer("hooks", &format!("hooks: {{before: {}, after: {after}}}", hook("echo before >> /var/hooks")));
     node.begin();
     until("the after hook", 0.1, || node.read("/var/hooks").contains("after").then_some(()));
-    node.power_cycle(|| std::fs::write(node.on_disk("/var/go"), "").unwrap());
+    node.power_cycle(|| {
+        std::fs::write(node.on_disk("/var/go"), "").unwrap();
+        tear(&node.on_disk("/etc/kubeadm-agent/conf.d/hooks.yaml"), 0.0);
+    });
     node.joined();
     assert_eq!(
         (node.read("/var/hooks").as_str(), node.status()["attempt"].as_u64()),

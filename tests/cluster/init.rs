@@ -38,8 +38,13 @@ extraArgs:
     assert_defaults_match(&node);
     node.begin();
     node.await_file("/etc/kubernetes/manifests/kube-scheduler.yaml");
+    node.put(
+        "/etc/kubeadm-agent/conf.d/san.yaml",
+        "{apiVersion: kubeadm.k8s.io/v1beta4, kind: ClusterConfiguration, apiServer: {certSANs: [late.example]}}",
+    );
     node.sh("pkill -KILL -x kubeadm");
     node.joined();
+    assert_has(&node.sh("openssl x509 -text -in /etc/kubernetes/pki/apiserver.crt"), &["late.example"]);
     let api = command_line(&node, "kube-apiserver");
     let issuers = ["z.example", "kubernetes.default.svc.cluster.local", "a.example"]
         .map(|host| format!("--service-account-issuer=https://{host}"));

@@ -92,10 +92,7 @@ fn files_and_drift(cluster: &Cluster) {
         .filter(|(old, new)| old != new)
         .map(|(_, new)| new.trim().split(' ').next().unwrap())
         .collect();
-    assert_eq!(
-        changed,
-        ["disable_apparmor", "max_concurrent_downloads", "restrict_oom_score_adj", "sandbox_image", "bin_dir"]
-    );
+    assert_eq!(changed, ["disable_apparmor", "max_concurrent_downloads", "restrict_oom_score_adj", "sandbox_image"]);
     let containerd = node.pid_of("containerd");
     assert_eq!((node.sh("kubeadm-agent apply").as_str(), node.pid_of("containerd")), ("no changes\n", containerd));
 
@@ -140,7 +137,8 @@ fn migrate_agrees(cluster: &Cluster) {
         documents
     };
     for file in files {
-        node.put("/run/original.yaml", std::fs::read(&file).unwrap());
+        let text = std::fs::read_to_string(&file).unwrap().replace("v1.34.3", &format!("v{}", cluster.lab.version));
+        node.put("/run/original.yaml", text);
         for version in ["1.30", "1.34"] {
             let (code, output) = node.try_sh(&format!("kubeadm-agent render --config /run/original.yaml --kubernetes-version {version} 2>&1 > /run/rendered.yaml"));
             if code == 0 {

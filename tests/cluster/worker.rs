@@ -13,6 +13,7 @@ pub fn all() -> Vec<Scenario> {
         scenario("bad-kubelet-flag", bad_kubelet_flag),
         scenario("preflight-fails", preflight_fails),
         scenario("name-taken", name_taken),
+        scenario("corrected-after-the-certificate", corrected_after_the_certificate),
         scenario("token-expires-midway", token_expires_midway),
         scenario("dead-backend", dead_backend),
         scenario("file-discovery", file_discovery),
@@ -136,6 +137,17 @@ fn preflight_fails(cluster: &Cluster) {
     assert_eq!((node.exit_code(), node.status()["attempt"].as_u64()), (3, Some(4)));
     node.sh("echo 1 > /proc/sys/net/ipv4/ip_forward; kubeadm-agent doctor");
     node.begin();
+    node.joined();
+}
+
+/// The kubelet is healthy and has its certificate, but its flags keep it from registering.
+fn corrected_after_the_certificate(cluster: &Cluster) {
+    let node = cluster.worker();
+    node.layer("flag", "extraArgs: {kubelet: {register-node: false}}");
+    node.begin();
+    node.await_cause("KubeletUnhealthy", &["not registered"]);
+    node.sh("rm /etc/kubeadm-agent/conf.d/flag.yaml");
+    node.sh(&format!("{} -v 1", node.command));
     node.joined();
 }
 

@@ -10,7 +10,7 @@ timeouts:
 ---
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration
-kubernetesVersion: v1.31.4
+kubernetesVersion: v1.34.3
 encryptionAlgorithm: RSA-2048
 apiServer:
   certSANs: [a.example, 10.0.0.1]

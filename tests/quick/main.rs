@@ -1,0 +1,13 @@
+//! Tests of the program as users call it, which need no root, no network and no cluster.
+
+#![allow(clippy::unwrap_used)]
+
+mod channels;
+mod contracts;
+mod fake;
+mod files;
+mod join;
+mod properties;
+mod render;
+mod sandbox;
+mod validate;

@@ -1,0 +1,93 @@
+//! `validate`, and the limits.
+
+use crate::render::run;
+use crate::sandbox::{TOKEN, agent_config, offline_join};
+
+#[test]
+fn every_fault_is_reported_at_once_with_its_line() {
+    let registration = "nodeRegistration:
+  name: '{{ ds.meta_data.local_hostname }}'
+  taints: [{key: a, effect: Never}]
+  criSokcet: x
+  kubeletExtraArgs:
+    node-labels: node-role.kubernetes.io/worker=,node.kubernetes.io/fine=1
+    provider-id: a b
+    node-ip: ${IP}
+    cloud-provider: CI_MISSING_JINJA_VAR/x
+    max-pod: 5";
+    let config = offline_join(registration).replace(":ffff", ":").replace(TOKEN, "abcdef.secret-of-a-bad-shape");
+    let ran =
+        run("validate", &[&config, &agent_config("hoks: {}\nfiles: [{path: /etc/x.cfg, content: a=1}]")]).ends(2, &[]);
+    let expected = [
+        ("0.yaml:6:", "token must be"),
+        ("0.yaml:7:", "sha256: and 64"),
+        ("0.yaml:9:", "placeholder {{"),
+        ("0.yaml:10:", "NoSchedule"),
+        ("0.yaml:11:", "did you mean \"criSocket\""),
+        ("0.yaml:13:", "refuses to set the label node-role.kubernetes.io/worker"),
+        ("0.yaml:14:", "whitespace"),
+        ("0.yaml:15:", "placeholder ${"),
+        ("0.yaml:16:", "CI_MISSING_JINJA_VAR"),
+        ("0.yaml:17:", "did you mean --max-pods"),
+        ("1.yaml:3:", "did you mean \"hooks\""),
+        ("1.yaml:4:", "set format"),
+    ];
+    assert_eq!(ran.err.lines().count(), expected.len(), "{}", ran.err);
+    for (line, (place, words)) in ran.err.lines().zip(expected) {
+        assert!(line.contains(&format!("error: {place}")) && line.contains(words), "{line}");
+    }
+    assert!(!ran.err.contains("bad-shape"));
+}
+
+#[test]
+fn what_plain_kubeadm_joins_with_fails_only_validate() {
+    for fields in ["nodeRegistraton: {}", "nodeRegistration: {kubeletExtraArgs: {v: '2 --max-pods=5'}}"] {
+        run("validate", &[&offline_join(fields)]).ends(2, &["error"]);
+        run("render", &[&offline_join(fields)]).ends(0, &["warning"]);
+    }
+    run("validate", &[&offline_join("fieldOfANewerKubeadm: 1")]).ends(0, &["passed on"]);
+}
+
+#[test]
+fn a_layer_cannot_slip_a_second_flag_into_a_value() {
+    run("render", &[&offline_join(""), &agent_config("extraArgs: {kubelet: {v: '2 --anonymous-auth=true'}}")])
+        .ends(2, &["whitespace"]);
+}
+
+#[test]
+fn a_newer_agent_config_is_refused_by_name() {
+    run("validate", &[&offline_join(""), &agent_config("").replace("/v1", "/v2")])
+        .ends(2, &["1.yaml:1:1", "kubeadm-agent/v2"]);
+}
+
+#[test]
+fn inputs_within_the_limits_work_and_those_past_them_are_refused() {
+    let args: String =
+        (0..10_000).map(|index| format!("  - {{name: flag-{index}, value: {}}}\n", "v".repeat(420))).collect();
+    assert!(args.len() > 4 << 20);
+    assert_eq!(
+        run("render", &[&offline_join(""), &agent_config(&format!("extraArgs:\n  kubelet:\n{args}"))])
+            .ok()
+            .out
+            .matches("name: flag-")
+            .count(),
+        10_000
+    );
+    run("validate", &[&"#".repeat((8 << 20) + 1)]).ends(2, &["limit of 8 MiB"]);
+    run("validate", &[&offline_join(&format!("a: {}", "[".repeat(1 << 20)))]).ends(2, &["0.yaml:8:"]);
+}
+
+#[test]
+fn slips_that_would_lose_a_value_are_errors() {
+    for (args, fault) in [
+        ("apiServer: [{name: enable-admission-plugins, value: A,B}]", "in quotes"),
+        ("apiServer: {enable-admission-plugins: A,B}", "in quotes"),
+        ("kubelet: [{name: fail-swap-on}]", "no value"),
+        ("kubelet: [{name: v, value: 1, mergepolicy: }]", "did you mean \"mergePolicy\""),
+        ("apiServer: {enable-admission-plugins: A, disable-admission-plugins: A}", "both enabled and disabled"),
+    ] {
+        run("render", &[&offline_join("controlPlane: {}"), &agent_config(&format!("extraArgs: {{{args}}}"))])
+            .ends(2, &["1.yaml:3:", fault]);
+    }
+    run("validate", &[&offline_join(""), &agent_config("files: [{path: /a.env, mode: 420}]")]).ends(2, &["octal"]);
+}
