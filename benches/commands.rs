@@ -8,7 +8,6 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-const AGENT: &str = env!("CARGO_BIN_EXE_kubeadm-agent");
 const CONFIG: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/configs/join-v1beta3.yaml");
 const HEADER: &str = "apiVersion: kubeadm-agent/v1\nkind: AgentConfig\n";
 
@@ -53,6 +52,7 @@ fn file(format: &str, keys: impl Iterator<Item = usize>, value: &str) -> String 
 }
 
 fn main() {
+    let agent = std::env::var("AGENT").unwrap_or(env!("CARGO_BIN_EXE_kubeadm-agent").to_owned());
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
     let put = |name: &str, text: &str| std::fs::write(folder.join(name), text).unwrap();
@@ -72,7 +72,7 @@ fn main() {
                 )
             };
             put("layer", &format!("{HEADER}extraArgs:\n  kubelet:\n{}", (0..count).map(arg).collect::<String>()));
-            time(AGENT, &format!("{command} --kubernetes-version 1.34 --config {CONFIG} --layer layer"), folder, || ())
+            time(&agent, &format!("{command} --kubernetes-version 1.34 --config {CONFIG} --layer layer"), folder, || ())
         });
         row(command, times);
     }
@@ -85,7 +85,7 @@ fn main() {
             put("content", &file(format, (0..count + count / 10).step_by(5), "wanted-value"));
             put("layer", &format!("{HEADER}files: [{{path: /file.{format}, contentFrom: /content}}]"));
             let original = file(format, 0..count, "original-value");
-            time(AGENT, &format!("{command} --root . --layer layer"), folder, || {
+            time(&agent, &format!("{command} --root . --layer layer"), folder, || {
                 let _ = std::fs::remove_dir_all(folder.join("var"));
                 put(&format!("file.{format}"), &original);
             })

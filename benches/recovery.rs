@@ -12,7 +12,7 @@ mod trials;
 
 use std::thread::sleep;
 
-use lab::{AGENT, Cluster, Contender, Node, seconds};
+use lab::{Cluster, Contender, Node, agent, seconds};
 
 const CONTENDERS: [Contender; 2] = [Contender::Plain, Contender::Agent];
 const FAULTS: [&str; 5] = ["api-refused", "api-dropped", "api-lost-mid-join", "runtime-late", "token-late"];
@@ -88,7 +88,7 @@ fn footprint() {
     let before = on_cpu();
     sleep(seconds(30.0));
     println!("CPU in 30 idle seconds: {:.1} ms", on_cpu() - before);
-    println!("binary: {:.1} MB", std::fs::metadata(AGENT).unwrap().len() as f64 / 1e6);
+    println!("binary: {:.1} MB", std::fs::metadata(agent()).unwrap().len() as f64 / 1e6);
     print!("{}", node.sh(&format!("grep -E 'VmHWM|RssAnon' {process}/status")));
     for command in [
         "status",

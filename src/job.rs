@@ -73,6 +73,23 @@ impl Job {
         pki::sha256(crate::yaml::emit_all(registration.into_iter().chain(&self.rendered.kubelet_patches)).as_bytes())
     }
 
+    /// Differs if an init's certificates and kubeconfigs could need other names or addresses.
+    pub fn certified(&self) -> String {
+        let fields = [
+            "nodeRegistration.name",
+            "localAPIEndpoint",
+            "controlPlaneEndpoint",
+            "networking",
+            "apiServer.certSANs",
+            "etcd.local",
+        ];
+        let values =
+            self.rendered.documents.iter().flat_map(|document| fields.iter().filter_map(|field| document.get(field)));
+        pki::sha256(
+            format!("{}{}{:?}", crate::yaml::emit_all(values), self.intent.node_name, machine::addresses()).as_bytes(),
+        )
+    }
+
     /// The layers in conf.d and the files that the config names. Whoever wrote them may not have synced them.
     pub fn named_files(&self, root: &Root) -> Vec<PathBuf> {
         let patches = self.user_patches().into_iter().flat_map(|folder| {

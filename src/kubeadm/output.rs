@@ -11,6 +11,7 @@ const CAUSES: [(Reason, &[&str]); 14] = [
         &[
             "only supports deploying clusters with the control plane version",
             "is lower than kubeadm can support",
+            "only supports external etcd version",
             "[ERROR KubeletVersion]",
             "[ERROR KubernetesVersion]",
         ],
@@ -90,8 +91,11 @@ const BAD_CONFIG: [&str; 9] = [
 /// The tag of a progress line such as `[kubelet-start] Starting the kubelet`.
 pub fn phase(line: &str) -> Option<&str> {
     let (tag, _) = line.strip_prefix('[')?.split_once("] ")?;
-    (tag.len() <= 40 && !tag.is_empty() && tag.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'-'))
-        .then_some(tag)
+    // Patches are applied within other phases.
+    (tag.len() <= 40
+        && !["", "patches"].contains(&tag)
+        && tag.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'-'))
+    .then_some(tag)
 }
 
 /// Whether a line of standard error can be part of the final error, and is not a log line.
@@ -115,9 +119,9 @@ pub fn unknown_phase(message: &str) -> Option<&str> {
     message.split_once("invalid phase name: ")?.1.split_whitespace().next()
 }
 
-/// The certificate that kubeadm found in place, but without a name or address that it needs.
-pub fn outdated_certificate(message: &str) -> Option<&str> {
-    message.split_once(" is invalid: x509: ")?.0.rsplit_once("certificate ").map(|(_, name)| name)
+/// Whether a join found a certificate in place that lacks a name or address it needs.
+pub fn is_outdated_certificate(message: &str) -> bool {
+    message.contains(" is invalid: x509: certificate is ")
 }
 
 /// `errors` are the last lines for which `is_error_text` holds.

@@ -135,16 +135,13 @@ pub fn remove_torn(root: &Root, footprint: &Footprint, is_init: bool) -> Result<
     remove(root, doomed)
 }
 
-/// Removes our certificate of this name, made for an address or SANs that have since changed, and the
-/// kubeconfigs that may name the old address.
-pub fn remove_outdated(root: &Root, footprint: &Footprint, name: &str) -> Result<BTreeSet<PathBuf>> {
-    let pair = ["crt", "key"].map(|half| footprint.pki.join(format!("{name}.{half}")));
-    let ours = ours(root, footprint);
-    if !LEAVES.contains(&name) || !pair.iter().all(|half| ours.contains(half)) {
-        return Ok(BTreeSet::new());
-    }
-    let kubeconfigs = KUBECONFIGS.into_iter().filter(|name| !name.ends_with("kubelet")).map(kubeconfig);
-    remove(root, kubeconfigs.filter(|path| ours.contains(path)).chain(pair).collect())
+/// Removes those of our certificates and kubeconfigs that hold the node's names and addresses, for kubeadm to make
+/// them anew. A joining kubelet's own are left, since kubeadm does not make those.
+pub fn remove_outdated(root: &Root, footprint: &Footprint, is_init: bool) -> Result<BTreeSet<PathBuf>> {
+    let pairs = ["apiserver", "etcd/server", "etcd/peer"]
+        .map(|name| ["crt", "key"].map(|half| footprint.pki.join(format!("{name}.{half}"))));
+    let kubeconfigs = KUBECONFIGS.into_iter().filter(|name| is_init || !name.ends_with("kubelet")).map(kubeconfig);
+    remove(root, &kubeconfigs.chain(pairs.into_iter().flatten()).collect() & &ours(root, footprint))
 }
 
 fn remove(root: &Root, paths: BTreeSet<PathBuf>) -> Result<BTreeSet<PathBuf>> {

@@ -47,12 +47,19 @@ pub fn logs(root: &Root, component: Component) -> Vec<(SystemTime, PathBuf)> {
     logs
 }
 
+/// Whether a component has been started, should be running, and is not.
+pub fn has_exited(root: &Root, component: Component) -> bool {
+    root.at(manifest_path(component)).exists()
+        && !logs(root, component).is_empty()
+        && !process::is_running(component.program())
+}
+
 /// Says why a component is down, if it has been started twice since `since` and is not running now.
 pub fn crash_loop(root: &Root, component: Component, since: SystemTime) -> Option<Failure> {
     let mut logs = logs(root, component);
     logs.retain(|(written, _)| *written >= since);
     let [.., _, (_, latest)] = &logs[..] else { return None };
-    if !root.at(manifest_path(component)).exists() || process::is_running(component.program()) {
+    if !has_exited(root, component) {
         return None;
     }
     // The runtime puts a time, a stream and a tag in front of each line.

@@ -13,7 +13,7 @@ use crate::host::fs::{self, Access};
 use crate::host::process::{Command, Stream};
 use crate::job::Job;
 use crate::kubeadm::{Cluster, PATCHES_DIR, Rendered, output};
-use crate::node::{kubelet, leftovers, patches};
+use crate::node::{kubelet, patches};
 use crate::redact;
 use crate::store::{self, Footprint};
 use crate::yaml::{Node, Origin};
@@ -54,6 +54,7 @@ impl Run<'_> {
         self.enter("preflight");
         self.save(|state| {
             state.node.footprint = Some(footprint.clone());
+            state.node.certified = job.certified();
             state.node.skipped_kubelet_start |= observed.kubelet_is_up;
             if !observed.kubelet_is_up {
                 state.node.kubelet_settings = job.kubelet_settings();
@@ -113,11 +114,11 @@ impl Run<'_> {
             return Ok(Next::Later);
         }
         let failure = output::classify(errors);
-        if let Some((name, footprint)) = output::outdated_certificate(&failure.message).zip(self.node().footprint) {
-            let removed = leftovers::remove_outdated(self.root, &footprint, name)?;
-            if !removed.is_empty() {
-                return self.copies.borrow_mut().forget(self.root, &removed).map(|()| Next::Later);
-            }
+        if output::is_outdated_certificate(&failure.message)
+            && !observed.member_votes
+            && self.renew_certificates(job)?
+        {
+            return Ok(Next::Later);
         }
         let is_our_skip = |phase: &&str| !job.intent.skip_phases.iter().any(|theirs| theirs == phase);
         if output::unknown_phase(&failure.message)

@@ -124,6 +124,13 @@ impl Run<'_> {
         Ok(())
     }
 
+    /// Says whether there were any of ours to remove.
+    pub(super) fn renew_certificates(&self, job: &Job) -> Result<bool> {
+        let Some(footprint) = self.node().footprint else { return Ok(false) };
+        let removed = leftovers::remove_outdated(self.root, &footprint, job.intent.action == Action::Init)?;
+        self.copies.borrow_mut().forget(self.root, &removed).map(|()| !removed.is_empty())
+    }
+
     /// The kubeconfig that can take the token's place, once the kubelet has no more need of it.
     pub(super) async fn own_kubeconfig(&self, job: &Job) -> Option<&'static str> {
         let path = gate::own_kubeconfig(job.intent.role);

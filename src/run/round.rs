@@ -7,6 +7,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::decide::Observed;
 use super::{Run, Witness};
+use crate::config::agent::Action;
 use crate::failure::{Failure, Reason, Result};
 use crate::host::{fs, paths};
 use crate::job::{Job, elsewhere};
@@ -158,6 +159,10 @@ impl Run<'_> {
                 leftovers::survey(self.root, (job.intent.role == Role::ControlPlane).then_some(&cluster.configuration));
         }
         self.copies.borrow_mut().keep_given(self.root, &job.named_files(self.root), Some(&footprint))?;
+        // Unlike a join, an init takes the certificates that it finds without looking at their names.
+        if job.intent.action == Action::Init && self.node().certified != job.certified() {
+            self.renew_certificates(job)?;
+        }
         let member_votes = self.settle_membership(job, &footprint).await?;
         let mut own_kubeconfig = self.own_kubeconfig(job).await;
         // A corrected config may be what the kubelet needs to register. Once it has, kubeadm would refuse the name.

@@ -159,11 +159,17 @@ impl Run<'_> {
                 }
                 _ => {}
             }
-            self.testify(Witness::Membership, membership.obstacle(&view).await.or(cause));
+            let cause = membership.obstacle(&view).await.or(cause);
+            // kubeadm would go on waiting for a dead member that has since been removed.
+            let was_blocked = self.causes.borrow().contains_key(&Witness::Membership);
+            if was_blocked && cause.is_none() && self.publisher.current().status.phase == "check-etcd" {
+                return Ok(Next::Again);
+            }
+            self.testify(Witness::Membership, cause);
         }
         self.testify(Witness::Membership, None);
-        if learner_since.is_some_and(|since| since.elapsed() > SLOW_LEARNER) {
-            kubelet::restart(self.root, "etcd is up, and the API server may be waiting out a crash").await;
+        if learner_since.is_some() && pods::has_exited(self.root, Component::ApiServer) {
+            kubelet::restart(self.root, "etcd is up, and the API server is waiting out a crash").await;
         }
         std::future::pending().await
     }

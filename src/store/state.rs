@@ -36,6 +36,8 @@ pub struct NodeRecord {
     pub skipped_kubelet_start: bool,
     /// A digest of what the kubelet was last started with.
     pub kubelet_settings: String,
+    /// A digest of the names and addresses that an init's certificates were made for.
+    pub certified: String,
     pub etcd_endpoints: Vec<String>,
     pub joined: Option<Joined>,
     /// What it joined as.

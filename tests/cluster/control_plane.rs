@@ -199,6 +199,19 @@ fn late_and_wrong_inputs(cluster: &Cluster) {
     node.sh(&format!("ctr -n k8s.io images tag kept.example/image:1 {image}"));
     assert_eq!((node.exit_code(), &node.status()["reason"]), (3, &"CertificateKeyWrong".into()));
     node.config = node.config.replace(&key, &other_key);
+    // Leaves certificates for an address that is then corrected.
+    node.cut("refuse", 2379);
+    let good = node.config.clone();
+    node.config += "  localAPIEndpoint: {advertiseAddress: 10.77.0.77}\n";
+    node.begin();
+    node.await_cause("EtcdUnhealthy", &["2379"]);
+    node.config = good;
+    node.begin();
+    node.await_cause("EtcdUnhealthy", &["2379"]);
+    until("the new certificate", 0.2, || {
+        node.try_sh("openssl x509 -text -in /etc/kubernetes/pki/apiserver.crt").1.contains("10.77.0.12").then_some(())
+    });
+    node.mend();
     node.begin();
     node.joined();
 }
@@ -223,20 +236,21 @@ fn dead_voter(cluster: &Cluster) {
 fn external_etcd(cluster: &Cluster) {
     let host = cluster.node("w1", String::new());
     host.sh("systemd-run etcd --data-dir /var/etcd --listen-client-urls http://0.0.0.0:2379 --advertise-client-urls http://10.77.0.101:2379");
+    until("etcd", 0.2, || (host.try_sh("etcdctl endpoint health").0 == 0).then_some(()));
+    // Debian's etcd is older than kubeadm asks of an external one.
+    let lenient = |config: &str| config.replace("[SystemVerification]", "[SystemVerification, ExternalEtcdVersion]");
     cluster.up(|config| {
-        config.replace("  local:\n    imageTag: 3.5.16-0", "  external: {endpoints: ['http://10.77.0.101:2379']}")
+        lenient(&config)
+            .replace("  local:\n    imageTag: 3.5.16-0", "  external: {endpoints: ['http://10.77.0.101:2379']}")
     });
-    let node = with_external_cas(cluster);
+    cluster.sh("cd /etc/kubernetes/pki; mkdir -p etcd; cp ca.crt ca.key etcd");
+    let mut node = with_cas_on_disk(cluster);
+    node.config = lenient(&node.config);
     node.begin();
     node.await_file("/var/lib/kubelet/kubeadm-flags.env");
     node.power_cycle(|| ());
     node.joined();
     assert!(!node.has(ETCD_MANIFEST));
-}
-
-fn with_external_cas(cluster: &Cluster) -> Node<'_> {
-    cluster.sh("cd /etc/kubernetes/pki; mkdir -p etcd; cp ca.crt ca.key etcd");
-    with_cas_on_disk(cluster)
 }
 
 fn ipv6(cluster: &Cluster) {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
 
-use crate::lab::{AGENT, Cluster, Node, SENTINEL, assert_has, seconds, until};
+use crate::lab::{Cluster, Node, SENTINEL, agent, assert_has, seconds, until};
 use crate::{Scenario, scenario, seed};
 
 pub fn all() -> Vec<Scenario> {
@@ -55,7 +55,7 @@ fn killed_after_the_kubelet_starts(cluster: &Cluster, kill: &str) {
 fn replaced_binary(cluster: &Cluster) {
     let node = cluster.worker();
     let replace = || {
-        node.put("/usr/local/bin/new", std::fs::read(AGENT).unwrap());
+        node.put("/usr/local/bin/new", std::fs::read(agent()).unwrap());
         node.sh("cd /usr/local/bin; chmod 755 new; mv new kubeadm-agent; systemctl restart kubeadm-agent");
     };
     node.cut("refuse", 6443);

@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 use serde_json::Value as Json;
 
 pub const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
-pub const AGENT: &str = env!("CARGO_BIN_EXE_kubeadm-agent");
 pub const CONFIG: &str = "/run/kubeadm/kubeadm-join-config.yaml";
 pub const SENTINEL: &str = "/run/cluster-api/bootstrap-success.complete";
 pub const TOKEN: &str = "abcdef.0123456789abcdef";
@@ -23,6 +22,11 @@ const PATIENCE: Duration = Duration::from_secs(180);
 pub enum Contender {
     Agent,
     Plain,
+}
+
+/// The binary under test: the one that `AGENT` names, or this build's.
+pub fn agent() -> PathBuf {
+    std::path::absolute(std::env::var("AGENT").unwrap_or(env!("CARGO_BIN_EXE_kubeadm-agent").to_owned())).unwrap()
 }
 
 pub fn seconds(seconds: f64) -> Duration {
@@ -186,7 +190,7 @@ impl Cluster {
         let (files, seed) = (scratch.path().join("files"), scratch.path().join("user-data"));
         std::fs::create_dir_all(files.join("usr/local/bin")).unwrap();
         if has_agent {
-            std::fs::copy(AGENT, files.join("usr/local/bin/kubeadm-agent")).unwrap();
+            std::fs::copy(agent(), files.join("usr/local/bin/kubeadm-agent")).unwrap();
         }
         std::fs::write(&seed, user_data.unwrap_or_default()).unwrap();
         let mut start = self.lab.command(&["start", name]);

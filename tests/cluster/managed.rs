@@ -156,7 +156,9 @@ fn migrate_agrees(cluster: &Cluster) {
 }
 
 /// kubeadm sorts the args of a map by name, and makes up a token where there is none.
+/// It also prints 0s for one timeout of any v1beta4 config that has a ClusterConfiguration.
 fn normalise(json: &mut Json) {
+    json.as_object_mut().and_then(|map| map.remove("controlPlaneComponentHealthCheck"));
     for (key, value) in json.as_object_mut().into_iter().flatten() {
         match value {
             Json::Array(args) if key.ends_with("xtraArgs") => args.sort_by_key(|arg| arg["name"].to_string()),

@@ -5,7 +5,7 @@ use std::process::Command;
 use kubeadm_agent::yaml;
 use serde_json::{Value as Json, json};
 
-use crate::lab::{AGENT, CONFIG, Cluster, Node, PROJECT, SENTINEL, TOKEN, assert_has, project_file, until};
+use crate::lab::{CONFIG, Cluster, Node, PROJECT, SENTINEL, TOKEN, agent, assert_has, project_file, until};
 use crate::trials::{own_token, with_wrong_ca_hash};
 use crate::{Scenario, scenario};
 
@@ -167,7 +167,8 @@ fn user_data(cluster: &Cluster) {
         "--binary-sha256",
         &digest,
     ];
-    let text = String::from_utf8(Command::new(AGENT).args(args).current_dir(&folder).output().unwrap().stdout).unwrap();
+    let text =
+        String::from_utf8(Command::new(agent()).args(args).current_dir(&folder).output().unwrap().stdout).unwrap();
     server.put("/run/user-data", &text);
     assert_has(&server.sh("cloud-init schema -c /run/user-data"), &["Valid schema"]);
     let node = cluster.boot(&cluster.next_worker(), String::new(), Some(&text), false);
@@ -237,7 +238,8 @@ fn package(cluster: &Cluster) {
     let node = cluster.boot(&cluster.next_worker(), cluster.config("worker"), None, false);
     let install = |release: &str| {
         let built = Command::new(format!("{PROJECT}/scripts/package"))
-            .args([AGENT, "deb"])
+            .arg(agent())
+            .arg("deb")
             .env("RELEASE", release)
             .env("DIST", folder.path().join(release))
             .output()
