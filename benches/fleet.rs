@@ -20,8 +20,8 @@ const KUBEADM_REQUESTS: u32 = 6;
 const KUBELET_REQUESTS: u32 = 10;
 /// cluster-info and the Node.
 const GATE_REQUESTS: u32 = 2;
-/// The watch for the Node, and the check of it.
-const VERIFY_REQUESTS: u32 = 2;
+/// The watch for the Node.
+const VERIFY_REQUESTS: u32 = 1;
 /// The Node, an Event and the condition. These follow the sentinel.
 const REPORT_REQUESTS: u32 = 3;
 const SECOND: Duration = Duration::from_secs(1);

@@ -1,6 +1,6 @@
 //! The agent beside plain kubeadm in the lab. Needs root.
 //!
-//! `cargo bench --bench recovery -- [RUNS] [trials] [control-plane] [crowd] [footprint] [outage]`
+//! `cargo bench --bench recovery -- [RUNS] [trials] [control-plane] [causes] [crowd] [footprint] [outage]`
 
 #![allow(clippy::unwrap_used)]
 
@@ -108,6 +108,26 @@ fn footprint() {
     }
 }
 
+/// How long after `join` starts the status names the cause.
+fn causes() {
+    let cluster = cluster("bench", Contender::Agent);
+    let time = |node: &Node, reason: &str| {
+        let started = node.begin();
+        node.await_cause(reason, &[]);
+        println!("{reason}: {:.1} s", started.elapsed().as_secs_f64());
+    };
+    let (dropped, mut unknown, flagged) = (cluster.worker(), cluster.worker(), cluster.worker());
+    dropped.cut("drop", 6443);
+    time(&dropped, "ApiUnreachable");
+    unknown.config = unknown.config.replace(lab::TOKEN, &trials::own_token(&unknown));
+    time(&unknown, "TokenNotAccepted");
+    flagged.layer("flag", "extraArgs: {kubelet: {no-such-flag: x}}");
+    time(&flagged, "KubeletUnhealthy");
+    let node = cluster.control_plane("cp2");
+    node.layer("flag", "extraArgs: {apiServer: {no-such-flag: x}}");
+    time(&node, "ControlPlaneUnhealthy");
+}
+
 fn outage() {
     let cluster = cluster("outage", Contender::Agent);
     let nodes = ["refuse", "drop"].map(|manner| (manner, cluster.worker()));
@@ -133,9 +153,10 @@ fn main() {
             trial(&cluster("bench", contender), spread).as_secs_f64()
         });
     };
-    let all: [(_, &dyn Fn()); 5] = [
+    let all: [(_, &dyn Fn()); 6] = [
         ("trials", &|| workers(runs)),
         ("control-plane", &control_plane),
+        ("causes", &causes),
         ("crowd", &crowd),
         ("footprint", &footprint),
         ("outage", &outage),

@@ -102,12 +102,17 @@ impl Publisher {
         self.sender.send_modify(|published| published.status = status);
     }
 
-    /// Counts a failed probe or attempt. It is published with the next change.
-    pub fn count(&self, failure: &Failure) {
+    /// Makes a change that is published with the next one.
+    pub fn note(&self, change: impl FnOnce(&mut BootstrapStatus)) {
         self.sender.send_if_modified(|published| {
-            *published.status.failures.entry(failure.reason.to_string()).or_default() += 1;
+            change(&mut published.status);
             false
         });
+    }
+
+    /// Counts a failed probe or attempt.
+    pub fn count(&self, failure: &Failure) {
+        self.note(|status| *status.failures.entry(failure.reason.to_string()).or_default() += 1);
     }
 
     pub fn waiting(&self, cause: &Failure) {

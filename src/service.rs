@@ -78,6 +78,7 @@ pub async fn daemon(root: &Root) -> Result<()> {
 }
 
 pub async fn serve(root: &Root, _lock: Lock, mode: Mode) -> Result<()> {
+    crate::net::pki::seed_in_background();
     let listen = |kind| signal(kind).map_err(|error| Failure::host(format!("cannot listen for signals: {error}")));
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
     fs::write(&root.at(PID), process::identity(std::process::id()).unwrap_or_default(), Access::PUBLIC)?;

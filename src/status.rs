@@ -15,6 +15,7 @@ use crate::kubeadm::Role;
 pub const BOOTSTRAPPED: &str = "Bootstrapped";
 pub const DRIFTED: &str = "Drifted";
 
+const MOST_WARNINGS: usize = 20;
 const LONGEST_TIMELINE: usize = 64;
 
 /// How far this machine is on its way to being a node. It holds no secret.
@@ -48,7 +49,7 @@ pub struct BootstrapStatus {
     #[schemars(with = "String")]
     pub updated_at: Timestamp,
     pub conditions: Vec<Condition>,
-    /// What is doubtful in the config, but does not stop the run.
+    /// What is doubtful in the config or to kubeadm's preflight, but does not stop the run.
     pub warnings: Vec<String>,
     /// The latest changes, oldest first.
     pub timeline: Vec<Entry>,
@@ -176,6 +177,13 @@ impl BootstrapStatus {
     pub fn fail(&mut self, failure: &Failure, exit: Exit) {
         self.set_cause(Some(failure));
         (self.state, self.exit_code) = (State::Failed, Some(exit as u8));
+    }
+
+    pub fn warn(&mut self, warning: &str) {
+        let warning = presentable(warning);
+        if self.warnings.len() < MOST_WARNINGS && !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
     }
 
     pub fn condition(&self, kind: &str) -> Option<&Condition> {

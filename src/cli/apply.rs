@@ -8,7 +8,7 @@ use crate::failure::{Exit, Result};
 use crate::files::{self, Files, Plan};
 use crate::host::Root;
 use crate::inputs::{self, Config};
-use crate::kubeadm::{Cluster, PATCHES_DIR, Rendered, Role};
+use crate::kubeadm::{Cluster, PATCHES_DIR, Rendered, Role, Version};
 use crate::net::kube;
 use crate::node::{kubelet, patches, verify};
 use crate::redact::redact;
@@ -26,6 +26,7 @@ struct Wanted {
     request: Request,
     config: Config,
     joined: Option<(Joined, Role)>,
+    version: Version,
 }
 
 struct Planned {
@@ -47,22 +48,22 @@ impl Wanted {
         let joined = by
             .filter(|_| kubelet::credentials(root).is_some() || root.at(crate::host::paths::KUBELET_CONF).exists())
             .map(|by| (by, node.role));
-        Ok(Self { config: Config::read(root, &request), request, joined })
+        let version = if joined.is_some() { offline::installed_version(&request).await } else { Version::NEWEST_KNOWN };
+        Ok(Self { config: Config::read(root, &request), request, joined, version })
     }
 
-    async fn render(&self, cluster: Option<&Cluster>) -> (Rendered, crate::config::Findings) {
-        self.config.render(offline::installed_version(&self.request).await, Some(self.request.action), cluster)
+    fn render(&self, cluster: Option<&Cluster>) -> (Rendered, crate::config::Findings) {
+        self.config.render(self.version, Some(self.request.action), cluster)
     }
 
     /// Gives nothing if the layers have a fault, which it has then printed.
-    async fn plan(&self, root: &Root, files: &Files<'_>) -> Result<Option<Planned>> {
+    fn plan(&self, root: &Root, files: &Files<'_>) -> Result<Option<Planned>> {
         self.config.faults.first().map_or(Ok(()), |fault| Err(fault.clone()))?;
         let mut findings = self.config.findings.clone();
         let mut specs = files::specs(&self.config.agent, Some(root), &mut findings);
         let mut out_of_reach = Vec::new();
         if self.joined.is_some() && self.config.layers.is_whole {
-            let (rendered, more) =
-                self.render(Some(&Cluster { kubelet: files.kubelet_base()?, ..Cluster::default() })).await;
+            let (rendered, more) = self.render(Some(&Cluster { kubelet: files.kubelet_base()?, ..Cluster::default() }));
             more.iter()
                 .filter(|finding| finding.severity > Severity::Warning)
                 .for_each(|finding| findings.add(finding.severity, &finding.origin, &finding.message));
@@ -90,7 +91,7 @@ impl Wanted {
             cluster.configuration =
                 configuration.map_err(|error| verify::Obstacle::api(&client.authority(), error).failure)?;
         }
-        patches::write(root, &self.render(Some(&cluster)).await.0.patches)
+        patches::write(root, &self.render(Some(&cluster)).0.patches)
     }
 }
 
@@ -118,7 +119,7 @@ fn show(text: &str) -> Result<()> {
 
 pub async fn plan(root: &Root, args: Args) -> Result<u8> {
     let files = Files::read(root)?;
-    let Some(planned) = Wanted::read(root, &args).await?.plan(root, &files).await? else {
+    let Some(planned) = Wanted::read(root, &args).await?.plan(root, &files)? else {
         return Ok(Exit::BadInput as u8);
     };
     let diffs = planned.plan.changes.iter().filter(|change| change.writes()).map(|change| change.diff());
@@ -132,7 +133,7 @@ pub async fn apply(root: &Root, args: Args) -> Result<u8> {
     log_to_stderr(tracing::Level::WARN);
     let wanted = Wanted::read(root, &args).await?;
     let mut files = Files::lock(root).await?;
-    let Some(planned) = wanted.plan(root, &files).await? else { return Ok(Exit::BadInput as u8) };
+    let Some(planned) = wanted.plan(root, &files)? else { return Ok(Exit::BadInput as u8) };
     let restarted = files.apply(&planned.plan).await?;
     if let Err(failure) = wanted.refresh_patches(root, &files).await {
         super::say(&format!("warning: {PATCHES_DIR} was not brought up to date: {}", failure.message));

@@ -98,6 +98,14 @@ pub fn phase(line: &str) -> Option<&str> {
     .then_some(tag)
 }
 
+/// A preflight warning, such as that swap is on or that NO_PROXY misses the cluster's ranges.
+pub fn warning(line: &str) -> Option<String> {
+    let (check, text) = line.trim().strip_prefix("[WARNING ")?.split_once("]: ")?;
+    // These are the errors that the agent excuses on a retry.
+    let is_leftover = ["FileAvailable-", "DirAvailable-", "Port-"].iter().any(|kind| check.starts_with(kind));
+    (!is_leftover).then(|| format!("kubeadm's check {check}: {text}"))
+}
+
 /// Whether a line of standard error can be part of the final error, and is not a log line.
 pub fn is_error_text(line: &str) -> bool {
     let line = line.trim();

@@ -34,7 +34,7 @@ pub enum Format {
 
 impl Format {
     pub fn of(path: &Path) -> Option<Self> {
-        match path.extension().or(path.file_name())?.to_str()? {
+        match path.extension().or(path.file_name())?.to_str()?.to_lowercase().as_str() {
             "yaml" | "yml" => Some(Self::Yaml),
             "json" => Some(Self::Json),
             "toml" => Some(Self::Toml),

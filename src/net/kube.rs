@@ -104,13 +104,17 @@ pub async fn node(client: &Client, name: &str) -> Result<Option<Json>, Error> {
     if_found(client.get_json(&node_path(name)).await)
 }
 
-/// Watches a Node for a few seconds, and says whether it came to satisfy `is_awaited`.
-pub async fn await_node(client: &Client, name: &str, is_awaited: impl Fn(&Json) -> bool) -> Result<bool, Error> {
+/// Watches a Node for a few seconds, and gives it once it satisfies `is_awaited`.
+pub async fn await_node(
+    client: &Client,
+    name: &str,
+    is_awaited: impl Fn(&Json) -> bool,
+) -> Result<Option<Json>, Error> {
     let path =
         format!("/api/v1/nodes?watch=true&resourceVersion=0&timeoutSeconds=3&fieldSelector=metadata.name%3D{name}");
     let mut events = match client.deliver(client.request(Method::GET, &path)).await {
         Err(error) if error.fault == Fault::Status(403) => {
-            return Ok(node(client, name).await?.is_some_and(|node| is_awaited(&node)));
+            return Ok(node(client, name).await?.filter(is_awaited));
         }
         other => other?,
     };
@@ -118,13 +122,13 @@ pub async fn await_node(client: &Client, name: &str, is_awaited: impl Fn(&Json) 
     while let Ok(Some(chunk)) = events.chunk().await {
         unread.extend(chunk);
         while let Some(end) = unread.iter().position(|&byte| byte == b'\n') {
-            let event: Json = serde_json::from_slice(unread.drain(..=end).as_slice()).unwrap_or_default();
+            let mut event: Json = serde_json::from_slice(unread.drain(..=end).as_slice()).unwrap_or_default();
             if is_awaited(&event["object"]) {
-                return Ok(true);
+                return Ok(Some(event["object"].take()));
             }
         }
     }
-    Ok(false)
+    Ok(None)
 }
 
 pub fn condition<'a>(node: &'a Json, kind: &str) -> Option<&'a Json> {

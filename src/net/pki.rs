@@ -6,6 +6,11 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, SubjectPublicKeyInfoDer};
 use x509_cert::Certificate;
 use x509_cert::der::{Decode, Encode};
 
+/// The first random number takes tens of milliseconds to seed, which the first TLS handshake should not wait for.
+pub fn seed_in_background() {
+    std::thread::spawn(|| aws_lc_rs::rand::fill(&mut [0]));
+}
+
 pub fn sha256(bytes: &[u8]) -> String {
     digest::digest(&digest::SHA256, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }

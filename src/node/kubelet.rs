@@ -103,13 +103,11 @@ pub fn last_error(log: &str) -> &str {
     };
     let is_error =
         |line: &&str| is_klog(line, 'E') || line.contains("\"level\":\"error\"") || line.contains("\"error\":");
-    let this_start = log.rsplit_once("Started kubelet").map_or(log, |(_, rest)| rest);
-    let lines = || this_start.lines().rev().filter(|line| !line.trim().is_empty());
-    let line = lines()
-        .find(is_fatal)
-        .or_else(|| lines().find(is_error))
-        .or_else(|| lines().next())
-        .unwrap_or("it logged nothing");
+    let is_start = |line: &&str| line.starts_with("Started ") || line.starts_with("Starting ");
+    let is_own = |line: &&str| !line.contains(".service") || line.contains("Control process exited");
+    let lines = || log.lines().rev().take_while(|line| !is_start(line)).filter(|line| !line.trim().is_empty());
+    let line = lines().find(is_fatal).or_else(|| lines().find(is_error)).or_else(|| lines().find(is_own));
+    let line = line.or_else(|| lines().next()).unwrap_or("it logged nothing");
     let klog_text = line.split_once("] ").filter(|_| is_klog(line, 'E') || is_klog(line, 'F')).map(|(_, text)| text);
     let json_text = line.find("\"msg\":").map(|at| line[at..].split(",\"stacktrace\"").next().unwrap_or(line));
     klog_text.or(json_text).unwrap_or(line)
@@ -124,6 +122,8 @@ mod tests {
         let log = "E0102 13:05:37.8 1 run.go:72] \"command failed\" err=\"no config.yaml\"\nStarted kubelet.service.\n\
                    E0102 13:05:57.8 2 kubelet.go:1] \"Failed to start ContainerManager\"\nkubelet.service: Main process exited";
         assert_eq!(last_error(log), "\"Failed to start ContainerManager\"");
+        let unstarted = format!("{log}\nStarting a.service...\na: bad config\nFailed to start a.service.");
+        assert_eq!(last_error(&unstarted), "a: bad config");
         assert_eq!(
             last_error("flag provided but not defined: -x\nUsage:\n etcd [flags]"),
             "flag provided but not defined: -x"

@@ -50,7 +50,7 @@ impl Run<'_> {
     ) -> Result<Next> {
         let plan = decide::attempt(&job.intent, footprint, observed, &self.unknown_phases.borrow());
         let config = self.write_config(job, job.render_for(cluster)?, own_kubeconfig)?;
-        self.publisher.update(|status| status.attempt += 1);
+        self.publisher.note(|status| status.attempt += 1);
         self.enter("preflight");
         self.save(|state| {
             state.node.footprint = Some(footprint.clone());
@@ -68,6 +68,7 @@ impl Run<'_> {
                 is_past_preflight |= !["preflight", "init"].contains(&phase);
                 self.enter(phase);
             }
+            _ if let Some(warning) = output::warning(line) => self.publisher.note(|status| status.warn(&warning)),
             _ if stream == Stream::Error && output::is_error_text(line) => {
                 errors.drain(..errors.len().saturating_sub(ERROR_LINES));
                 errors.push_back(line.to_owned());

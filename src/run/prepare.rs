@@ -8,7 +8,7 @@ use super::gate::{self, Gate};
 use super::{Run, Witness, decide};
 use crate::config::agent::Action;
 use crate::failure::{Failure, Reason, Result, Retried};
-use crate::files::{Files, kubelet::take_specs};
+use crate::files::{Change, Files, kubelet::take_specs};
 use crate::host::paths;
 use crate::inputs::{self, Config};
 use crate::job::Job;
@@ -21,7 +21,6 @@ use crate::store::Footprint;
 /// After this long, a probe that may be wrong gives way to kubeadm.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(30);
 const KUBELET_START: Duration = Duration::from_secs(10);
-const MOST_WARNINGS: usize = 20;
 
 impl Run<'_> {
     /// Reads the config, and tells the channels of it before anything can fail.
@@ -65,7 +64,7 @@ impl Run<'_> {
         self.publisher.update(|status| {
             (status.node.name, status.node.role) = (job.intent.node_name.clone(), job.intent.role);
             status.node.provider_id = job.intent.provider_id.clone();
-            status.warnings = job.findings.iter().take(MOST_WARNINGS).map(ToString::to_string).collect();
+            job.findings.iter().for_each(|finding| status.warn(&finding.to_string()));
         });
         Ok(job)
     }
@@ -76,7 +75,7 @@ impl Run<'_> {
         let mut files = Files::lock(self.root).await?;
         files.release_kubelet();
         let plan = files.plan(&specs, false)?;
-        if !plan.changes.is_empty() {
+        if plan.changes.iter().any(Change::writes) {
             self.enter("files");
         }
         files.apply(&plan).await.map(drop)

@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use serde_json::Value as Json;
 use tokio::time::{Instant, sleep};
 
 use super::gate::token_refused;
@@ -28,8 +29,8 @@ const SLOW: Duration = Duration::from_secs(15);
 const SLOW_LOCAL_SERVER: Duration = Duration::from_secs(60);
 
 impl Run<'_> {
-    /// Ends when the Node is there and ours.
-    pub(super) async fn registration(&self, job: &Job) {
+    /// Gives the Node once it is there and ours.
+    pub(super) async fn registration(&self, job: &Job) -> Json {
         while !(self.node().footprint.is_some() && kubelet::is_configured(self.root)) {
             sleep(LOCAL_LOOK).await;
         }
@@ -52,8 +53,11 @@ impl Run<'_> {
                 self.look(&client, config.node_name(), misses == 0).await
             };
             match probe.await {
-                Ok(true) => return self.testify(Witness::Registration, None),
-                Ok(false) => {
+                Ok(Some(node)) => {
+                    self.testify(Witness::Registration, None);
+                    return node;
+                }
+                Ok(None) => {
                     // A kubelet that starts lists everything anew, which a flapping or struggling server can do without.
                     let is_rested = restarts == 0 || waiting_since.elapsed() > SLOW * restarts;
                     if misses > 1 && last_up.elapsed() > WORTH_A_RESTART && is_rested && !is_strained {
@@ -115,13 +119,13 @@ impl Run<'_> {
         }
     }
 
-    /// Says whether the Node is ours. Without a certificate there is no name, and only the server can be checked.
-    async fn look(&self, client: &Client, name: Option<String>, may_wait: bool) -> Result<bool, http::Error> {
-        let Some(name) = name else { return client.get("/readyz").await.map(|_| false) };
+    /// Gives the Node if it is ours. Without a certificate there is no name, and only the server can be checked.
+    async fn look(&self, client: &Client, name: Option<String>, may_wait: bool) -> Result<Option<Json>, http::Error> {
+        let Some(name) = name else { return client.get("/readyz").await.map(|_| None) };
         if may_wait {
             return kube::await_node(client, &name, |node| verify::is_ours(self.root, node)).await;
         }
-        Ok(kube::node(client, &name).await?.is_some_and(|node| verify::is_ours(self.root, &node)))
+        Ok(kube::node(client, &name).await?.filter(|node| verify::is_ours(self.root, node)))
     }
 
     async fn why_unregistered(&self, has_certificate: bool) -> Failure {

@@ -103,7 +103,7 @@ impl Run<'_> {
                 tokio::select! {
                     biased;
                     next = &mut kubeadm => break next?,
-                    () = &mut registration, if !is_registered => is_registered = true,
+                    _ = &mut registration, if !is_registered => is_registered = true,
                 }
             };
             if !matches!(next, Next::Done) {
@@ -113,7 +113,11 @@ impl Run<'_> {
         self.enter("verify");
         let verified = async {
             if !is_registered {
-                registration.await;
+                let node = registration.await;
+                // A worker's Node has been seen this instant, so the cluster need not be asked for it again.
+                if job.intent.role == Role::Worker && kubelet::check(self.root).await.is_ok() {
+                    return node;
+                }
             }
             self.verify(job.intent.role, job.intent.needs_label(), &job.config.proxies).await
         };
@@ -169,7 +173,7 @@ impl Run<'_> {
         if own_kubeconfig.is_some() && self.node().kubelet_settings != job.kubelet_settings() {
             if verify::check(self.root, Role::Worker, false, &job.config.proxies).await.is_ok() {
                 let warning = "the Node registered with an earlier config, and keeps that one's labels and taints";
-                self.publisher.update(|status| status.warnings.push(warning.to_owned()));
+                self.publisher.update(|status| status.warn(warning));
             } else {
                 own_kubeconfig = None;
             }

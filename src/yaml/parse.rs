@@ -44,7 +44,17 @@ impl<'a> Reader<'a> {
 
     fn next(&mut self) -> Result<(Event<'a>, Span), Error> {
         match self.parser.next() {
-            Some(event) => event.map_err(|error| self.origin(error.marker()).error(error.info())),
+            Some(event) => event.map_err(|error| {
+                // Text that was pasted from a web page looks right, and is not.
+                let mut near =
+                    self.text.lines().take(error.marker().line()).skip(error.marker().line().saturating_sub(2));
+                let cause = if near.any(|line| line.contains('\u{a0}')) {
+                    "; there is a no-break space on this line or the one before"
+                } else {
+                    ""
+                };
+                self.origin(error.marker()).error(error.info() + cause)
+            }),
             None => Err(Origin::named(&self.file).error("the text ends early")),
         }
     }
@@ -216,6 +226,7 @@ mod tests {
     fn faults_have_a_position() {
         assert_eq!(error("a: 1\nb: 2\na: 3"), "f:3:1: duplicate key \"a\", first on line 1; keep one");
         assert!(error("a: [1\nb: 2").starts_with("f:"));
+        assert!(error("a:\u{a0}1\nb: 2").contains("no-break space"));
         assert!(error("a: {{ name }}").contains("placeholder"));
         assert!(error("a: !vault x").ends_with("starts with !"));
     }

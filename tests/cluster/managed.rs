@@ -13,6 +13,7 @@ pub fn all() -> Vec<Scenario> {
         scenario("files-and-drift", files_and_drift),
         scenario("migrate-agrees", migrate_agrees),
         scenario("full-disk", full_disk),
+        scenario("killed-apply", killed_apply),
     ]
 }
 
@@ -168,6 +169,22 @@ fn normalise(json: &mut Json) {
             other => normalise(other),
         }
     }
+}
+
+/// The unit's first restart kills the apply that asked for it, and fails.
+fn killed_apply(cluster: &Cluster) {
+    let node = cluster.worker();
+    node.put(
+        "/etc/systemd/system/a.service",
+        "[Service]\nExecStartPre=sh -c '! pkill -KILL -f \"agent [a]pply --root\"'\nExecStart=sleep inf\n",
+    );
+    let attributes = "python3 -c 'import os; print(os.getxattr(\"/etc/a.env\", \"user.label\"))'; stat -c '%a %u:%g' /etc/a.env /etc/b.env";
+    node.sh("echo A=1 > /etc/a.env; chown 7:8 /etc/a.env; chmod 640 /etc/a.env; python3 -c 'import os; os.setxattr(\"/etc/a.env\", \"user.label\", b\"x\")'");
+    node.layer("files", "files: [{path: /etc/a.env, content: A=2, restart: [a]}, {path: /etc/b.env, content: B=1, owner: 'daemon:adm', restart: [a]}]");
+    assert_eq!(node.try_sh("kubeadm-agent app''ly --root /; echo $?").1.lines().last(), Some("137"));
+    assert_eq!(node.sh("kubeadm-agent plan"), "restart: a.service\n");
+    assert_eq!(node.sh("kubeadm-agent apply"), "restarted: a.service\n");
+    assert_eq!(node.sh(&format!("cat /etc/a.env; {attributes}")), "A=2\nb'x'\n640 7:8\n644 1:4\n");
 }
 
 fn full_disk(cluster: &Cluster) {

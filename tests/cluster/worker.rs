@@ -18,6 +18,7 @@ pub fn all() -> Vec<Scenario> {
         scenario("dead-backend", dead_backend),
         scenario("file-discovery", file_discovery),
         scenario("proxy", proxy),
+        scenario("own-version-skew", version_skew),
         scenario("adoption", adoption),
         scenario("cloned-disk", cloned_disk),
         scenario("reset-and-join-again", reset_and_join_again),
@@ -220,6 +221,17 @@ fn proxy(cluster: &Cluster) {
         !(node.log() + &node.sh("journalctl -u kubeadm-agent; cat /dev/console /run/kubeadm-agent/*"))
             .contains("proxy-password")
     );
+}
+
+fn version_skew(newest: &Cluster) {
+    let old = Cluster::empty("skew", crate::OLDEST, newest.contender);
+    old.up(|config| config);
+    let node = old.worker();
+    let kubeadm = node.folder().join(format!("../../k8s-{}/bin/kubeadm", crate::NEWEST));
+    old.lab.feed(&["put", &node.name, "/usr/local/bin/kubeadm", "0755"], &std::fs::read(kubeadm).unwrap());
+    node.begin();
+    assert_eq!((node.exit_code(), &node.status()["reason"]), (3, &"VersionSkew".into()));
+    assert_has(&node.try_sh("kubeadm-agent doctor").1, &["kubeadm is 1.34 and the cluster 1.31"]);
 }
 
 fn adoption(cluster: &Cluster) {

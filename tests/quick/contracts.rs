@@ -88,7 +88,7 @@ fn is_within(old: &Json, new: &Json) -> bool {
 #[test]
 fn state_of_every_released_format_opens_whole() {
     use kubeadm_agent::store::{self, State};
-    for (name, phase) in [("v1-mid-join", "etcd"), ("v1-joined", "done")] {
+    for (name, phase) in [("v1-mid-join", "kubelet-check"), ("v1-joined", "done")] {
         let (sandbox, folder) = (Sandbox::new(), format!("tests/data/released/{name}"));
         files(&folder).iter().for_each(|file| {
             drop(sandbox.put(&file.strip_prefix(&folder).unwrap().to_string_lossy(), read(file)).path("/"))

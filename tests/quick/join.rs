@@ -11,11 +11,12 @@ const JOIN: &str = "join --config join.yaml";
 #[test]
 fn a_join_ends_verified_and_without_its_secrets() {
     let world = World::new();
+    world.kubeadm("echo '\t[WARNING Swap]: swap is on' >&2");
     world
         .sandbox
         .layer("extraArgs: {kubelet: {max-pods: 0755}}")
         .run(&format!("{JOIN} --new-flag x -v 3"))
-        .ends(0, &["fake has joined as a worker"]);
+        .ends(0, &["check Swap: swap is on", "fake has joined as a worker"]);
     assert_eq!(world.sandbox.read(SENTINEL), "success\n");
     assert_has(&world.sandbox.read("given.yaml"), &["value: \"0755\"", TOKEN]);
     assert!(world.sandbox.read("calls").ends_with("kubeadm.yaml --v=3 --new-flag x\n"));
