@@ -11,7 +11,7 @@ spec:
         - kubeadm-agent install --shim
       # cloud-init carries on after a failed join. This ends the script with the join's result.
       postKubeadmCommands:
-        - kubeadm-agent wait || exit
+        - kubeadm-agent wait --timeout 1s || exit
       files:
         - path: /etc/kubeadm-agent/conf.d/50-workers.yaml
           content: |
@@ -44,7 +44,7 @@ spec:
     preKubeadmCommands:
       - kubeadm-agent install --shim
     postKubeadmCommands:
-      - kubeadm-agent wait || exit
+      - kubeadm-agent wait --timeout 1s || exit
     files:
       # Give up before the health check below deletes the machine, so that our etcd learner is removed first.
       - path: /etc/kubeadm-agent/conf.d/50-control-plane.yaml

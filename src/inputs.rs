@@ -1,13 +1,11 @@
 //! Gathers the layers of a request from files and URLs, and reads them into one config.
 
 use std::collections::BTreeMap;
-use std::path::Path;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
 
 use crate::config::agent::{Action, AgentConfig, Fetch};
 use crate::config::{Document, ENV_PREFIX, Findings, Layers, Settings, Source};
 use crate::failure::{Failure, Reason, Result};
-use crate::host::process::{Command, find_kubeadm};
 use crate::host::{Root, fs, machine, paths};
 use crate::kubeadm::{self, Cluster, Intent, Rendered, Target, Version, flags};
 use crate::net::http::{self, Client, Tls};
@@ -139,7 +137,7 @@ pub struct Config {
     /// Inputs that could not be read at all.
     pub faults: Vec<Failure>,
     /// The paths of the layers in conf.d.
-    pub drop_ins: Vec<std::path::PathBuf>,
+    pub drop_ins: Vec<PathBuf>,
     /// The tokens and certificate keys of every layer, overridden ones included.
     pub secrets: Vec<String>,
 }
@@ -169,7 +167,7 @@ impl Config {
         let secrets: Vec<_> = layers.documents.iter().flat_map(|document| Intent::secrets_in(&document.body)).collect();
         secrets.iter().for_each(|secret| remember(secret));
         let mut agent = AgentConfig::of(&layers, &mut findings);
-        let absolute = |path: &Option<std::path::PathBuf>| path.as_ref().map(|path| request.folder.join(path));
+        let absolute = |path: &Option<PathBuf>| path.as_ref().map(|path| request.folder.join(path));
         agent.token_file =
             absolute(&request.token_file).or(agent.token_file).filter(|_| request.action == Action::Join);
         agent.fetch.ca_file = absolute(&request.fetch.ca_file).or(agent.fetch.ca_file);
@@ -184,6 +182,20 @@ impl Config {
     /// Fails if any layer could not be read or parsed, since rendering the rest would only add false faults.
     pub fn check(&self) -> Result<()> {
         self.faults.first().map_or_else(|| self.findings.check(), |fault| Err(fault.clone()))
+    }
+
+    /// The layers in conf.d and the files that an AgentConfig names.
+    pub fn named_files(&self) -> Vec<PathBuf> {
+        let Self { agent, settings: Settings { report, .. }, drop_ins, .. } = self;
+        let hooks =
+            agent.hooks.before.iter().chain(&agent.hooks.after).flat_map(|hook| &hook.command).map(PathBuf::from);
+        let webhook =
+            report.webhook.iter().flat_map(|hook| [&hook.token_file, &hook.ca_file, &hook.cert_file, &hook.key_file]);
+        let optional = webhook
+            .chain([&agent.token_file, &agent.fetch.ca_file, &agent.fetch.token_file])
+            .chain(agent.files.iter().map(|file| &file.content_from));
+        let named = optional.flatten().chain(report.machine.iter().map(|machine| &machine.kubeconfig)).chain(drop_ins);
+        named.cloned().chain(hooks.filter(|word| word.is_absolute())).collect()
     }
 
     /// The token in the token file, if there is such a file.
@@ -226,22 +238,6 @@ impl Config {
 /// A token's ID is public.
 fn remember(secret: &str) {
     redact::remember(secret.split_once('.').map_or(secret, |(_, secret)| secret));
-}
-
-/// The kubeadm on a request's PATH.
-pub struct Kubeadm {
-    pub path: std::path::PathBuf,
-    pub version: Version,
-}
-
-impl Kubeadm {
-    pub async fn find(request: &Request) -> Result<Self> {
-        let path = find_kubeadm(request.environment.get("PATH").map_or("/usr/local/bin:/usr/bin", String::as_str))?;
-        let command = Command::new(&path, ["version", "-o", "short"]).within(&request.environment, &request.folder);
-        let version =
-            command.output(Duration::from_secs(60)).await.and_then(|text| text.parse().map_err(Failure::host));
-        Ok(Self { version: version.map_err(|failure| Failure::new(Reason::KubeadmFailed, failure.message))?, path })
-    }
 }
 
 #[cfg(test)]

@@ -2,18 +2,21 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::args::Component;
 use crate::config::agent::Action;
 use crate::config::{Findings, Severity};
 use crate::failure::{Failure, Reason, Result};
 use crate::files::{self, Specs};
 use crate::host::{Root, fs, machine, paths};
-use crate::inputs::{Config, Kubeadm};
-use crate::kubeadm::{Cluster, Discovery, Intent, Rendered, Role, Version};
+use crate::inputs::Config;
+use crate::kubeadm::{Cluster, Discovery, Intent, PATCHES_DIR, Rendered, Role, Version};
 use crate::net::http::{Client, Tls, Trust};
 use crate::net::kube::Kubeconfig;
 use crate::net::{discovery, pki};
-use crate::node::kubelet;
-use crate::store::{Input, Request};
+use crate::node::installed::Kubeadm;
+use crate::node::{kubelet, patches, pods};
+use crate::store::{self, Input, Request};
+use crate::yaml::{Node, Origin, emit_all};
 
 pub struct Job {
     pub request: Request,
@@ -34,7 +37,7 @@ impl Job {
         let (rendered, mut findings) = config.render(kubeadm.version, Some(request.action), None);
         let specs = files::specs(&config.agent, Some(root), &mut findings);
         if kubeadm.version < Version::OLDEST {
-            let origin = crate::yaml::Origin::named(&kubeadm.path.to_string_lossy());
+            let origin = Origin::named(&kubeadm.path.to_string_lossy());
             findings.add(
                 Severity::Warning,
                 &origin,
@@ -51,12 +54,62 @@ impl Job {
         findings.check().map(|()| rendered)
     }
 
+    /// Writes the config and its patches into the state folder of `output`, and gives the config's path.
+    ///
+    /// With `own_kubeconfig`, kubeadm finds the cluster through that and needs no token.
+    pub fn write_config(
+        &self,
+        root: &Root,
+        output: &Root,
+        mut rendered: Rendered,
+        own_kubeconfig: Option<&str>,
+    ) -> Result<PathBuf> {
+        let has_patches = !rendered.patches.is_empty();
+        if has_patches {
+            patches::copy_users(output, self.user_patches().map(|folder| root.follow(folder)).as_deref())?;
+            patches::write(output, &rendered.patches)?;
+        }
+        if let Some(main) = rendered.main_mut() {
+            let text = |path: PathBuf| Node::text(path.to_string_lossy(), &Origin::named("kubeadm-agent"));
+            if has_patches {
+                main.set("patches.directory", text(output.at(PATCHES_DIR)));
+            }
+            if let Some(path) = own_kubeconfig {
+                main.take("discovery.bootstrapToken");
+                main.take("discovery.tlsBootstrapToken");
+                main.set("discovery.file.kubeConfigPath", text(root.at(path)));
+            }
+        }
+        let folder = output.state(store::SCRATCH);
+        fs::make_folder(&folder, 0o700)?;
+        let path = folder.join("kubeadm.yaml");
+        fs::write(&path, rendered.text(), fs::Access::PRIVATE).map(|()| path)
+    }
+
+    /// The arguments that go with a rendered config. No secret is among them.
+    pub fn arguments(&self, config: &Path, skipped_phases: &[String], excused_checks: &[String]) -> Vec<String> {
+        let passed = &self.request.passed;
+        let list = |flag: &str, items: &[String]| (!items.is_empty()).then(|| format!("--{flag}={}", items.join(",")));
+        let command = if self.request.action == Action::Join { "join" } else { "init" };
+        let ours = [
+            passed.node_name.as_ref().map(|name| format!("--node-name={name}")),
+            list("skip-phases", skipped_phases),
+            list("ignore-preflight-errors", &[&passed.ignored_checks[..], excused_checks].concat()),
+        ];
+        [command, "--config", &config.to_string_lossy()]
+            .map(str::to_owned)
+            .into_iter()
+            .chain(ours.into_iter().flatten())
+            .chain(passed.other.clone())
+            .collect()
+    }
+
     /// A path in the config, which kubeadm would read from the caller's folder.
-    pub fn path(&self, path: &str) -> PathBuf {
+    fn path(&self, path: &str) -> PathBuf {
         self.request.folder.join(path)
     }
 
-    pub fn user_patches(&self) -> Option<PathBuf> {
+    fn user_patches(&self) -> Option<PathBuf> {
         let main = self.rendered.document(crate::kubeadm::main_kind(self.request.action));
         let named = if self.rendered.patches.is_empty() {
             main?.get_str("patches.directory")
@@ -70,7 +123,7 @@ impl Job {
     pub fn kubelet_settings(&self) -> String {
         let main = self.rendered.document(crate::kubeadm::main_kind(self.request.action));
         let registration = main.and_then(|main| main.get("nodeRegistration"));
-        pki::sha256(crate::yaml::emit_all(registration.into_iter().chain(&self.rendered.kubelet_patches)).as_bytes())
+        pki::sha256(emit_all(registration.into_iter().chain(&self.rendered.kubelet_patches)).as_bytes())
     }
 
     /// Differs if an init's certificates and kubeconfigs could need other names or addresses.
@@ -85,9 +138,7 @@ impl Job {
         ];
         let values =
             self.rendered.documents.iter().flat_map(|document| fields.iter().filter_map(|field| document.get(field)));
-        pki::sha256(
-            format!("{}{}{:?}", crate::yaml::emit_all(values), self.intent.node_name, machine::addresses()).as_bytes(),
-        )
+        pki::sha256(format!("{}{}", emit_all(values), self.intent.node_name).as_bytes())
     }
 
     /// The layers in conf.d and the files that the config names. Whoever wrote them may not have synced them.
@@ -99,18 +150,7 @@ impl Job {
             Discovery::File(path) if !path.contains("://") => Some(self.path(path)),
             _ => None,
         };
-        let Config { agent, settings, drop_ins, .. } = &self.config;
-        let hooks =
-            agent.hooks.before.iter().chain(&agent.hooks.after).flat_map(|hook| &hook.command).map(PathBuf::from);
-        let webhook = settings
-            .report
-            .webhook
-            .iter()
-            .flat_map(|hook| [&hook.token_file, &hook.ca_file, &hook.cert_file, &hook.key_file]);
-        let named =
-            webhook.chain([&agent.token_file]).chain(agent.files.iter().map(|file| &file.content_from)).flatten();
-        let named = named.chain(settings.report.machine.iter().map(|machine| &machine.kubeconfig)).chain(drop_ins);
-        patches.chain(discovery).chain(named.cloned()).chain(hooks.filter(|word| word.is_absolute())).collect()
+        patches.chain(discovery).chain(self.config.named_files()).collect()
     }
 
     /// Whether the token file now holds another token than the one this job was rendered with.
@@ -145,7 +185,7 @@ impl Job {
         let Some(own) = Kubeconfig::load(root, paths::KUBELET_CONF) else { return Ok(()) };
         let wanted = match &self.intent.discovery {
             Discovery::Token { pins, .. } if !pins.is_empty() => Some(pins.clone()),
-            Discovery::Token { endpoint, .. } => {
+            Discovery::Token { endpoint, token, .. } => {
                 let tls = Tls { trust: Trust::Anyone, identity: None };
                 let info = async {
                     Client::new(&format!("https://{endpoint}"), &tls, &self.config.proxies)?
@@ -153,7 +193,21 @@ impl Job {
                         .await
                 };
                 match info.await {
-                    Ok(info) => discovery::kubeconfig(&info).and_then(|config| config.ca).map(|ca| pki::pins(&ca)),
+                    Ok(info) => {
+                        let pins = discovery::kubeconfig(&info).and_then(|config| config.ca).map(|ca| pki::pins(&ca));
+                        // Anyone could have sent an unsigned answer, so it must not end the run.
+                        let is_same =
+                            own.ca.as_ref().zip(pins.as_ref()).is_some_and(|(ca, pins)| pki::is_pinned(ca, pins));
+                        if !is_same && discovery::signature(&info, token) != discovery::Signature::Valid {
+                            return Err(Failure::new(
+                                Reason::TokenNotAccepted,
+                                format!(
+                                    "{endpoint} does not know the token, and has another CA than this machine's cluster"
+                                ),
+                            ));
+                        }
+                        pins
+                    }
                     Err(_) if is_ours || own.server.ends_with(endpoint) => None,
                     Err(error) => return Err(crate::node::verify::Obstacle::api(endpoint, error).failure),
                 }
@@ -177,7 +231,7 @@ impl Job {
 
     /// Fails if the node that this machine already is cannot pass for the one asked for.
     pub fn check_same_node(&self, root: &Root) -> Result<()> {
-        let is_control_plane = root.at(Path::new(paths::MANIFESTS).join("kube-apiserver.yaml")).exists();
+        let is_control_plane = root.at(pods::manifest_path(Component::ApiServer)).exists();
         if self.intent.role == Role::ControlPlane && !is_control_plane {
             let command = if self.request.action == Action::Init { "an init" } else { "a control-plane join" };
             return Err(elsewhere(format!("this machine is already a worker, and this is {command}")));

@@ -69,13 +69,15 @@ impl Wanted {
                 .for_each(|finding| findings.add(finding.severity, &finding.origin, &finding.message));
             files::kubelet::add_specs(&mut specs, &rendered, &self.config.agent);
             out_of_reach = files.out_of_reach(&rendered);
-        } else if root.is_real() {
-            files::kubelet::take_specs(&mut specs);
         }
         if !offline::report(&findings, Severity::Error) {
             return Ok(None);
         }
-        Ok(Some(Planned { plan: files.plan(&specs, matches!(self.joined, Some((Joined::Adopted, _))))?, out_of_reach }))
+        let mut plan = files.plan(&specs, matches!(self.joined, Some((Joined::Adopted, _))))?;
+        // Until the node has joined, the kubelet's files are kubeadm's and the run's.
+        plan.changes
+            .retain(|change| self.joined.is_some() || !root.is_real() || !files::kubelet::is_managed(&change.path));
+        Ok(Some(Planned { plan, out_of_reach }))
     }
 
     /// Keeps the patches for `kubeadm upgrade` in step with the layers, or it would undo what `apply` has done.

@@ -1,23 +1,19 @@
 //! `join`, `init` and `retry`: save a request, see that an engine takes it, and follow it to its end.
 
-use std::path::PathBuf;
-
 use super::follow::follow;
 use super::kubeadm_flags::Given;
 use super::offline::{self, Sources};
 use super::{SUCCESS, log_to_journal, print, say};
 use crate::failure::{Exit, Failure, Reason, Result};
 use crate::host::Root;
-use crate::host::fs::{self, Access};
+use crate::host::fs;
 use crate::host::process::{Command, become_program, own_path};
 use crate::host::systemd::{AGENT, Systemd};
 use crate::inputs::{self, Config};
 use crate::job::Job;
-use crate::kubeadm::PATCHES_DIR;
-use crate::run::{attempt, decide};
+use crate::redact;
 use crate::service::{self, Mode};
 use crate::store::{self, Request};
-use crate::{redact, yaml};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,8 +55,9 @@ async fn submit(root: &Root, mut request: Request) -> Result<()> {
     let _lock = store::lock(root, "inbox").await?;
     let state = service::own_state(root)?;
     let waiting = store::load::<Request>(root, store::INBOX)?.filter(|waiting| waiting.machine == request.machine);
-    let under_way =
-        waiting.or_else(|| state.as_ref().filter(|state| !state.is_finished).map(|state| state.request.clone()));
+    let under_way = waiting.or_else(|| {
+        state.as_ref().filter(|state| service::is_under_way(root, state)).map(|state| state.request.clone())
+    });
     if under_way.as_ref().is_some_and(|other| other.asks_the_same(&request)) {
         return Ok(());
     }
@@ -94,7 +91,7 @@ pub async fn retry(root: &Root, place: Place) -> Result<u8> {
     let nothing =
         || Failure::config("there is no run to retry").hint("use `kubeadm-agent join` or `kubeadm-agent init`");
     let state = service::own_state(root)?.ok_or_else(nothing)?;
-    if state.is_finished {
+    if !service::is_under_way(root, &state) {
         let mut request = Request { id: inputs::new_request(root, state.request.action).id, ..state.request.clone() };
         request
             .environment
@@ -143,19 +140,10 @@ pub async fn see_through(root: &Root, Place { foreground }: Place) -> Result<u8>
 
 /// Changes nothing, and so neither saves a request nor writes the sentinel.
 async fn dry_run(root: &Root, request: Request) -> Result<u8> {
-    let mut job = checked(root, request).await?;
+    let job = checked(root, request).await?;
     let folder = tempfile::tempdir().map_err(fs::failed("create", &std::env::temp_dir()))?;
-    let scratch = Root::new(folder.path());
-    if !job.rendered.patches.is_empty() {
-        crate::node::patches::copy_users(&scratch, job.user_patches().as_deref())?;
-        crate::node::patches::write(&scratch, &job.rendered.patches)?;
-        let patches = yaml::Node::text(scratch.at(PATCHES_DIR).to_string_lossy(), &Default::default());
-        job.rendered.main_mut().into_iter().for_each(|main| main.set("patches.directory", patches.clone()));
-    }
-    let config: PathBuf = scratch.at("/kubeadm.yaml");
-    fs::write(&config, job.rendered.text(), Access::PRIVATE)?;
-    let plain = decide::Attempt { skipped_phases: job.intent.skip_phases.clone(), ignored_checks: Vec::new() };
-    let arguments = [attempt::arguments(&job, &config, &plain), vec!["--dry-run".to_owned()]].concat();
+    let config = job.write_config(root, &Root::new(folder.path()), job.rendered.clone(), None)?;
+    let arguments = [job.arguments(&config, &job.intent.skip_phases, &[]), vec!["--dry-run".to_owned()]].concat();
     let mut streams = [redact::Lines::default(), redact::Lines::default()];
     let show = |stream, line: &str| {
         streams[stream as usize].redact(line).into_iter().for_each(|line| drop(print(&(line + "\n"))))

@@ -9,8 +9,9 @@ use crate::failure::{Exit, Failure, Result};
 use crate::files;
 use crate::host::Root;
 use crate::host::fs::{self, Access};
-use crate::inputs::{self, Config, Kubeadm};
+use crate::inputs::{self, Config};
 use crate::kubeadm::{self, PATCHES_DIR, Rendered, Version};
+use crate::node::installed::Kubeadm;
 use crate::store::Request;
 
 #[derive(clap::Args)]

@@ -1,7 +1,7 @@
 //! On a joined node, the kubelet's flags and config are managed files like any other.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::Files;
 use super::plan::{documents, merged_text};
@@ -143,8 +143,9 @@ impl Files<'_> {
     }
 
     /// Before a join, kubeadm is about to write the kubelet's files anew.
-    pub fn release_kubelet(&mut self) {
-        self.record.files.retain(|path: &PathBuf, _| !is_managed(path));
+    pub fn release_kubelet(&mut self) -> Result<()> {
+        let released = self.record.files.extract_if(.., |path, _| is_managed(path)).count();
+        if released > 0 { self.save() } else { Ok(()) }
     }
 }
 

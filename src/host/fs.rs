@@ -185,6 +185,13 @@ pub fn sync_all(files: impl IntoIterator<Item = PathBuf>) -> Result<()> {
     with_folders.into_iter().try_for_each(sync)
 }
 
+/// For when there is no telling what another program has written.
+pub async fn sync_everything(root: &super::Root) {
+    if root.is_real() {
+        let _ = tokio::task::spawn_blocking(nix::unistd::sync).await;
+    }
+}
+
 pub fn remove(path: &Path) -> Result<()> {
     if_present(fs::remove_file(path)).map_err(failed("remove", path))?.map_or(Ok(()), |()| sync(folder_of(path)))
 }

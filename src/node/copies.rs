@@ -95,6 +95,12 @@ impl Copies {
         if forgotten > 0 { self.save(root) } else { Ok(()) }
     }
 
+    pub fn forget_missing(&mut self, root: &Root) -> Result<()> {
+        let is_missing = |path: &&PathBuf| *path != Path::new(paths::BOOTSTRAP_CONF) && !root.at(path).exists();
+        let missing: Vec<_> = self.files.keys().filter(is_missing).cloned().collect();
+        self.forget(root, &missing)
+    }
+
     /// Syncs the originals.
     pub fn sync(&self, root: &Root) -> Result<()> {
         fs::sync_all(self.files.keys().map(|path| root.follow(path)))

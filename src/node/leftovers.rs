@@ -68,6 +68,12 @@ pub fn ours(root: &Root, footprint: &Footprint) -> BTreeSet<PathBuf> {
     &present(root, &footprint.pki) - &footprint.foreign
 }
 
+/// Changes when the node is reset or joined anew, and not when someone merely edits the kubelet's files.
+pub fn mark(root: &Root, footprint: &Footprint) -> String {
+    let written = root.at(footprint.pki.join("ca.crt")).metadata().and_then(|file| file.modified()).ok();
+    written.and_then(|time| jiff::Timestamp::try_from(time).ok()).map(|time| time.to_string()).unwrap_or_default()
+}
+
 /// Whether a file is whole, as far as its content can tell.
 pub fn is_sound(path: &Path, text: &str) -> bool {
     let document = || yaml::parse("", text).ok().and_then(|documents| documents.into_iter().next());
@@ -124,6 +130,8 @@ pub fn doomed(
 /// Removes the agent's own torn files, and says which.
 pub fn remove_torn(root: &Root, footprint: &Footprint, is_init: bool) -> Result<BTreeSet<PathBuf>> {
     let ours = ours(root, footprint);
+    // Once there is a manifest the CAs may be in use, and an operator may have taken a key away on purpose.
+    let is_init = is_init && !ours.iter().any(|path| path.starts_with(paths::MANIFESTS));
     // The kubelet writes some of these while it runs, so a file is torn only if it stays so.
     let is_torn = |path: &&PathBuf| !fs::peek(&root.follow(path)).is_some_and(|text| is_sound(path, &text));
     let torn = || ours.iter().filter(is_torn).cloned().collect();
@@ -142,6 +150,16 @@ pub fn remove_outdated(root: &Root, footprint: &Footprint, is_init: bool) -> Res
         .map(|name| ["crt", "key"].map(|half| footprint.pki.join(format!("{name}.{half}"))));
     let kubeconfigs = KUBECONFIGS.into_iter().filter(|name| is_init || !name.ends_with("kubelet")).map(kubeconfig);
     remove(root, &kubeconfigs.chain(pairs.into_iter().flatten()).collect() & &ours(root, footprint))
+}
+
+/// Removes all that an attempt at another cluster left before its kubelet started. kubeadm would keep that CA.
+pub fn remove_other_clusters(root: &Root, footprint: &Footprint, pins: &[String]) -> Result<BTreeSet<PathBuf>> {
+    let (ours, ca) = (ours(root, footprint), footprint.pki.join("ca.crt"));
+    let is_other = !pins.is_empty()
+        && ours.contains(&ca)
+        && fs::peek(&root.at(&ca)).is_some_and(|pem| !pki::is_pinned(&pem, pins));
+    let is_unused = !root.at(paths::KUBELET_CONF).exists() && !ours.contains(&manifest_path(Component::Etcd));
+    remove(root, if is_other && is_unused { ours } else { BTreeSet::new() })
 }
 
 fn remove(root: &Root, paths: BTreeSet<PathBuf>) -> Result<BTreeSet<PathBuf>> {

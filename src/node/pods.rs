@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use super::kubelet::last_error;
 use crate::args::Component;
 use crate::failure::{Failure, Reason};
-use crate::host::{Root, fs, paths, process};
+use crate::host::{Root, fs, machine, paths, process};
 use crate::yaml::{self, Node};
 
 pub fn manifest_path(component: Component) -> PathBuf {
@@ -32,6 +32,13 @@ impl Manifest {
     pub fn annotation(&self, name: &str) -> Option<&str> {
         self.0.get("metadata.annotations")?.as_map()?.get(name)?.as_str()
     }
+}
+
+/// Whether the API server's manifest was written for an address that this machine no longer has.
+pub fn advertises_a_lost_address(root: &Root) -> bool {
+    let advertised =
+        Manifest::read(root, Component::ApiServer).and_then(|pod| crate::address::ip(pod.flag("advertise-address")?));
+    advertised.is_some_and(|ip| !machine::addresses().contains(&ip))
 }
 
 /// The logs of a component's containers, oldest first, each with the time of its last line.

@@ -7,37 +7,17 @@ use std::process::ExitStatus;
 use super::decide::{self, Observed};
 use super::round::Next;
 use super::{Run, Witness};
-use crate::config::agent::Action;
 use crate::failure::{Failure, Reason, Result, presentable};
-use crate::host::fs::{self, Access};
+use crate::host::fs;
 use crate::host::process::{Command, Stream};
 use crate::job::Job;
-use crate::kubeadm::{Cluster, PATCHES_DIR, Rendered, output};
-use crate::node::{kubelet, patches};
+use crate::kubeadm::{Cluster, output};
+use crate::node::kubelet;
 use crate::redact;
 use crate::store::{self, Footprint};
-use crate::yaml::{Node, Origin};
 
 const ERROR_LINES: usize = 30;
 const LONGEST_LOG: u64 = 2 << 20;
-
-/// The arguments that go with a rendered config. No secret is among them.
-pub fn arguments(job: &Job, config: &std::path::Path, attempt: &decide::Attempt) -> Vec<String> {
-    let passed = &job.request.passed;
-    let list = |flag: &str, items: &[String]| (!items.is_empty()).then(|| format!("--{flag}={}", items.join(",")));
-    let command = if job.request.action == Action::Join { "join" } else { "init" };
-    let ours = [
-        passed.node_name.as_ref().map(|name| format!("--node-name={name}")),
-        list("skip-phases", &attempt.skipped_phases),
-        list("ignore-preflight-errors", &[&passed.ignored_checks[..], &attempt.ignored_checks].concat()),
-    ];
-    [command, "--config", &config.to_string_lossy()]
-        .map(str::to_owned)
-        .into_iter()
-        .chain(ours.into_iter().flatten())
-        .chain(passed.other.clone())
-        .collect()
-}
 
 impl Run<'_> {
     pub(super) async fn attempt(
@@ -49,7 +29,7 @@ impl Run<'_> {
         own_kubeconfig: Option<&str>,
     ) -> Result<Next> {
         let plan = decide::attempt(&job.intent, footprint, observed, &self.unknown_phases.borrow());
-        let config = self.write_config(job, job.render_for(cluster)?, own_kubeconfig)?;
+        let config = job.write_config(self.root, self.root, job.render_for(cluster)?, own_kubeconfig)?;
         self.publisher.note(|status| status.attempt += 1);
         self.enter("preflight");
         self.save(|state| {
@@ -61,7 +41,8 @@ impl Run<'_> {
             }
         })?;
 
-        let command = Command::new(&job.kubeadm.path, arguments(job, &config, &plan));
+        let command =
+            Command::new(&job.kubeadm.path, job.arguments(&config, &plan.skipped_phases, &plan.ignored_checks));
         let (mut errors, mut is_past_preflight) = (VecDeque::new(), false);
         let run = self.run_logged(job, command, |stream, line| match output::phase(line) {
             Some(phase) if stream == Stream::Out => {
@@ -144,35 +125,6 @@ impl Run<'_> {
             | Reason::KubeadmFailed => Err(witnessed.unwrap_or(failure)),
             _ => Err(failure),
         }
-    }
-
-    fn write_config(
-        &self,
-        job: &Job,
-        mut rendered: Rendered,
-        own_kubeconfig: Option<&str>,
-    ) -> Result<std::path::PathBuf> {
-        let origin = Origin::named("kubeadm-agent");
-        let has_patches = !rendered.patches.is_empty();
-        if has_patches {
-            patches::copy_users(self.root, job.user_patches().map(|folder| self.root.follow(folder)).as_deref())?;
-            patches::write(self.root, &rendered.patches)?;
-        }
-        if let Some(main) = rendered.main_mut() {
-            let text = |path: &str| Node::text(self.root.at(path).to_string_lossy(), &origin);
-            if has_patches {
-                main.set("patches.directory", text(PATCHES_DIR));
-            }
-            if let Some(path) = own_kubeconfig {
-                main.take("discovery.bootstrapToken");
-                main.take("discovery.tlsBootstrapToken");
-                main.set("discovery.file.kubeConfigPath", text(path));
-            }
-        }
-        let folder = self.root.state(store::SCRATCH);
-        fs::make_folder(&folder, 0o700)?;
-        let path = folder.join("kubeadm.yaml");
-        fs::write(&path, rendered.text(), Access::PRIVATE).map(|()| path)
     }
 
     /// Runs a program as the caller would have. Its output is redacted before anyone, `on_line` included, sees it.

@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use crate::args::Component;
 use crate::config::agent::Action;
 use crate::failure::{Reason, Retried};
 use crate::host::paths;
 use crate::kubeadm::Intent;
+use crate::node::pods::manifest_path;
 use crate::store::Footprint;
 
 pub const FEW_TRIES: u32 = 4;
@@ -37,7 +39,7 @@ pub fn attempt(
     unknown_phases: &BTreeSet<String>,
 ) -> Attempt {
     let has = |path: &Path| observed.ours.contains(path);
-    let has_pod = |name: &str| has(&Path::new(paths::MANIFESTS).join(format!("{name}.yaml")));
+    let has_pod = |component| has(&manifest_path(component));
     let check_of = |kind: &str, path: &Path| format!("{kind}-{}", path.to_string_lossy().replace('/', "-"));
     let is_checked = |path: &&PathBuf| {
         path.starts_with(paths::MANIFESTS)
@@ -52,10 +54,10 @@ pub fn attempt(
                 || has(Path::new(paths::BOOTSTRAP_CONF)),
             &["10250"],
         ),
-        (has_pod("kube-apiserver"), &[&intent.api_port]),
-        (has_pod("kube-controller-manager"), &["10257"]),
-        (has_pod("kube-scheduler"), &["10259"]),
-        (has_pod("etcd"), &["2379", "2380"]),
+        (has_pod(Component::ApiServer), &[&intent.api_port]),
+        (has_pod(Component::ControllerManager), &["10257"]),
+        (has_pod(Component::Scheduler), &["10259"]),
+        (has_pod(Component::Etcd), &["2379", "2380"]),
     ];
     excused.extend(
         listeners
@@ -67,7 +69,7 @@ pub fn attempt(
     let etcd_data = footprint
         .etcd_data
         .as_ref()
-        .filter(|_| !footprint.had_etcd_data && (has_pod("etcd") || has_pod("kube-apiserver")));
+        .filter(|_| !footprint.had_etcd_data && (has_pod(Component::Etcd) || has_pod(Component::ApiServer)));
     excused.extend(etcd_data.map(|folder| check_of("DirAvailable", folder)));
 
     let mut skipped = Vec::new();

@@ -64,12 +64,12 @@ impl Run<'_> {
             }
         };
         status.succeed(&message);
+        self.copies.borrow().sync(self.root)?;
         self.save(|state| {
             (state.node.joined, state.node.role, state.is_finished) = (Some(joined), role, true);
             state.request.forget(secrets);
             state.status = status.clone();
         })?;
-        self.copies.borrow().sync(self.root)?;
         fs::remove_folder(&self.root.state(store::SCRATCH))?;
         fs::write(&self.root.at(paths::SENTINEL), "success\n", Access::PUBLIC)?;
         self.publisher.own_node(true);
@@ -88,7 +88,11 @@ impl Run<'_> {
         status.fail(&failure, exit);
         let request = self.state.borrow().request.clone();
         let bundled = bundle::write(self.root, &status, &request, &self.root.state(bundle::AUTOMATIC)).await;
-        let saved = self.save(|state| (state.is_finished, state.status) = (true, status));
+        let saved = self.save(|state| {
+            (state.is_finished, state.status) = (true, status);
+            let footprint = state.node.footprint.as_ref().filter(|_| state.node.joined.is_none());
+            state.node.left_as = footprint.map(|footprint| leftovers::mark(self.root, footprint));
+        });
         bundled.and(saved).unwrap_or_else(|trouble| tracing::error!("{trouble}"));
         self.publisher.update(|status| status.fail(&failure, exit));
     }

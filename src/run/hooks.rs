@@ -6,6 +6,7 @@ use super::Run;
 use crate::config::agent::Hook;
 use crate::duration::GoDuration;
 use crate::failure::{Failure, Reason, Result};
+use crate::host::fs;
 use crate::host::process::Command;
 use crate::job::Job;
 
@@ -35,6 +36,9 @@ impl Run<'_> {
             if let Some(fault) = fault {
                 return Err(Failure::new(Reason::HookFailed, format!("the {stage} hook {program} {fault}{last_line}")));
             }
+            // It will not run again, so a power cut must not undo it, nor a copy bring back what it removed.
+            fs::sync_everything(self.root).await;
+            self.copies.borrow_mut().forget_missing(self.root)?;
             self.save(|state| state.node.finished_hooks.push(record))?;
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! One run: rounds of observing the node, deciding and acting, under one deadline.
 
-pub mod attempt;
+mod attempt;
 pub mod decide;
 mod finish;
 pub mod gate;
@@ -146,16 +146,12 @@ impl<'a> Run<'a> {
     }
 
     /// Changes the stored state, durably.
-    pub fn save(&self, change: impl FnOnce(&mut State)) -> Result<()> {
+    fn save(&self, change: impl FnOnce(&mut State)) -> Result<()> {
         let mut state = self.state.borrow_mut();
         state.status = self.publisher.current().status.clone();
         state.spent_millis = self.spent().as_millis() as u64;
         change(&mut state);
         store::save(self.root, store::STATE, &*state)
-    }
-
-    pub fn saved_sequence(&self) -> u64 {
-        self.state.borrow().status.sequence
     }
 
     fn node(&self) -> store::NodeRecord {

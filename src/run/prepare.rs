@@ -47,6 +47,7 @@ impl Run<'_> {
                 break;
             };
             config.check()?;
+            self.copies.borrow_mut().keep_given(self.root, &config.named_files(), self.node().footprint.as_ref())?;
             let asked = Instant::now();
             match inputs::fetch(input, &config.agent.fetch, &config.proxies).await {
                 Ok(text) => {
@@ -73,7 +74,7 @@ impl Run<'_> {
         let mut specs = job.specs.clone();
         take_specs(&mut specs);
         let mut files = Files::lock(self.root).await?;
-        files.release_kubelet();
+        files.release_kubelet()?;
         let plan = files.plan(&specs, false)?;
         if plan.changes.iter().any(Change::writes) {
             self.enter("files");
@@ -106,7 +107,10 @@ impl Run<'_> {
 
     /// Mends what an earlier attempt left, without the API, which may be down until this is done.
     pub(super) async fn repair(&self, job: &Job, footprint: &Footprint) -> Result<()> {
-        let removed = leftovers::remove_torn(self.root, footprint, job.intent.action == Action::Init)?;
+        let mut removed = leftovers::remove_torn(self.root, footprint, job.intent.action == Action::Init)?;
+        if let Discovery::Token { pins, .. } = &job.intent.discovery {
+            removed.extend(leftovers::remove_other_clusters(self.root, footprint, pins)?);
+        }
         if !removed.is_empty() {
             self.copies.borrow_mut().forget(self.root, &removed)?;
             self.save(|state| state.node.kubeadm_succeeded = false)?;

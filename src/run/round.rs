@@ -11,10 +11,10 @@ use crate::config::agent::Action;
 use crate::failure::{Failure, Reason, Result};
 use crate::host::{fs, paths};
 use crate::job::{Job, elsewhere};
-use crate::kubeadm::Role;
+use crate::kubeadm::{INIT, Role};
 use crate::net::kube;
 use crate::net::proxy::Proxies;
-use crate::node::{kubelet, leftovers, verify};
+use crate::node::{kubelet, leftovers, pods, verify};
 use crate::store::Joined;
 
 /// How long kubeadm's work may take to show, before kubeadm is run again.
@@ -164,7 +164,10 @@ impl Run<'_> {
         }
         self.copies.borrow_mut().keep_given(self.root, &job.named_files(self.root), Some(&footprint))?;
         // Unlike a join, an init takes the certificates that it finds without looking at their names.
-        if job.intent.action == Action::Init && self.node().certified != job.certified() {
+        let is_named =
+            job.rendered.document(INIT).is_some_and(|init| init.get_str("localAPIEndpoint.advertiseAddress").is_some());
+        let has_moved = || !is_named && pods::advertises_a_lost_address(self.root);
+        if job.intent.action == Action::Init && (self.node().certified != job.certified() || has_moved()) {
             self.renew_certificates(job)?;
         }
         let member_votes = self.settle_membership(job, &footprint).await?;

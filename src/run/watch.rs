@@ -100,8 +100,11 @@ impl Run<'_> {
                 && self.publisher.current().status.phase == "preflight";
             if is_discovering && Instant::now() >= next_probe {
                 let obstacle = gate.probe(2 * LOOK).await.err();
-                let least = obstacle.as_ref().and_then(|obstacle| obstacle.error.as_ref()?.retry_after);
-                next_probe = Instant::now() + least.unwrap_or_default().max(15 * LOOK);
+                // kubeadm is polling a failing server too, so the agent then asks seldom.
+                let pause = obstacle.as_ref().map_or(3 * LOOK, |obstacle| {
+                    obstacle.error.as_ref().and_then(|error| error.retry_after).unwrap_or_default().max(15 * LOOK)
+                });
+                next_probe = Instant::now() + pause;
                 if self.publisher.current().status.phase == "preflight" {
                     self.testify(Witness::Step, obstacle.map(|obstacle| obstacle.failure));
                 }

@@ -39,6 +39,8 @@ pub struct NodeRecord {
     /// A digest of the names and addresses that an init's certificates were made for.
     pub certified: String,
     pub etcd_endpoints: Vec<String>,
+    /// The mark of the node's files when the agent gave up.
+    pub left_as: Option<String>,
     pub joined: Option<Joined>,
     /// What it joined as.
     pub role: Role,

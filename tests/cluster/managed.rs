@@ -13,6 +13,7 @@ pub fn all() -> Vec<Scenario> {
         scenario("files-and-drift", files_and_drift),
         scenario("migrate-agrees", migrate_agrees),
         scenario("full-disk", full_disk),
+        scenario("args-across-a-failed-hook", args_across_a_failed_hook),
         scenario("killed-apply", killed_apply),
     ]
 }
@@ -185,6 +186,21 @@ fn killed_apply(cluster: &Cluster) {
     assert_eq!(node.sh("kubeadm-agent plan"), "restart: a.service\n");
     assert_eq!(node.sh("kubeadm-agent apply"), "restarted: a.service\n");
     assert_eq!(node.sh(&format!("cat /etc/a.env; {attributes}")), "A=2\nb'x'\n640 7:8\n644 1:4\n");
+}
+
+/// Until the node has joined, neither `apply` nor the drift watch touches what kubeadm gave the kubelet.
+fn args_across_a_failed_hook(cluster: &Cluster) {
+    let node = cluster.worker();
+    let layer = |pods: u8, hook: &str| {
+        node.layer("a", &format!("resolveConflicts: Overwrite\nextraArgs: {{kubelet: {{max-pods: {pods}}}}}\nhooks: {{after: [{{command: ['{hook}']}}]}}"))
+    };
+    layer(50, "false");
+    node.begin();
+    assert_eq!((node.exit_code(), node.sh("kubeadm-agent apply").as_str()), (3, "no changes\n"));
+    layer(60, "true");
+    node.sh("kubeadm-agent retry");
+    drift(&node, "InSync");
+    assert_eq!(running_config(&node)["maxPods"], 60);
 }
 
 fn full_disk(cluster: &Cluster) {

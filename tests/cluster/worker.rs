@@ -20,6 +20,7 @@ pub fn all() -> Vec<Scenario> {
         scenario("proxy", proxy),
         scenario("own-version-skew", version_skew),
         scenario("adoption", adoption),
+        scenario("adoption-after-a-failure", adoption_after_a_failure),
         scenario("cloned-disk", cloned_disk),
         scenario("reset-and-join-again", reset_and_join_again),
     ]
@@ -256,6 +257,16 @@ fn adoption(cluster: &Cluster) {
         assert_eq!(look(), before);
     }
     assert_eq!(node.status()["state"], "Succeeded");
+}
+
+fn adoption_after_a_failure(cluster: &Cluster) {
+    let node = cluster.worker();
+    node.layer("flag", "extraArgs: {kubelet: {no-such-flag: x}}\nretry: {deadline: 10s}");
+    node.begin();
+    node.await_cause("KubeletUnhealthy", &[]);
+    assert_eq!(node.exit_code(), 4);
+    node.sh(&format!("rm /etc/kubeadm-agent/conf.d/flag.yaml; kubeadm reset -f; kubeadm join --config {CONFIG}"));
+    assert_has(&node.try_sh(&node.command).1, &["had already joined"]);
 }
 
 fn cloned_disk(cluster: &Cluster) {

@@ -154,6 +154,16 @@ fn a_phase_that_this_kubeadm_lacks_is_not_asked_for_again() {
 }
 
 #[test]
+fn another_clusters_ca_from_an_earlier_attempt_is_not_kept() {
+    let world = World::new();
+    world.sandbox.put("other.crt", Authority::new().pem());
+    let first = "mkdir -p etc/kubernetes/pki; cp other.crt etc/kubernetes/pki/ca.crt; touch once; kill -KILL $$";
+    world.kubeadm(&format!("[ -e once ] || {{ {first}; }}"));
+    world.sandbox.run(JOIN).ok();
+    assert!(world.sandbox.path("once").exists() && !world.sandbox.path("/etc/kubernetes/pki/ca.crt").exists());
+}
+
+#[test]
 fn a_hook_that_has_succeeded_is_not_run_again() {
     let world = World::new();
     let hooks = "before: [{command: [/bin/sh, -c, 'echo $0 >> ran', '$(a) b']}], after: [{command: [/bin/sh, -c, 'echo no luck; test -e fine']}]";

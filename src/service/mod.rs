@@ -1,5 +1,8 @@
 //! The engine as a process: takes over requests, resumes them after a crash or reboot, then watches for drift.
 
+mod drift;
+mod inbox;
+
 use std::time::Duration;
 
 use sd_notify::NotifyState;
@@ -8,8 +11,6 @@ use tokio::time::{sleep, timeout};
 
 use crate::config::agent::Action;
 use crate::failure::{Failure, Result};
-use crate::files::Files;
-use crate::files::drift::{self, Drift};
 use crate::host::fs::{self, Access, Lock};
 use crate::host::watch::Watch;
 use crate::host::{Root, machine, paths, process};
@@ -18,8 +19,8 @@ use crate::node::copies::Copies;
 use crate::publisher::{self, Publisher};
 use crate::report;
 use crate::run::Run;
-use crate::status::{BOOTSTRAPPED, BootstrapStatus, DRIFTED, NodeInfo, State as Shown};
-use crate::store::{self, Input, NodeRecord, Request, State};
+use crate::status::{BootstrapStatus, State as Shown};
+use crate::store::{self, Request, State};
 
 const PID: &str = "/run/kubeadm-agent/pid";
 const USUAL_HEARTBEAT: Duration = Duration::from_secs(30);
@@ -27,9 +28,6 @@ const USUAL_HEARTBEAT: Duration = Duration::from_secs(30);
 const LAST_REPORT: Duration = Duration::from_secs(2);
 /// More than the updates that can have been published since the state was last saved.
 const SEQUENCE_GAP: u64 = 1_000_000;
-/// Lets an editor finish saving.
-const DEBOUNCE: Duration = Duration::from_millis(200);
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     Daemon,
@@ -55,6 +53,12 @@ pub fn is_running(root: &Root) -> bool {
 /// The stored state, unless it came with a disk cloned from another machine.
 pub fn own_state(root: &Root) -> Result<Option<State>> {
     Ok(store::load::<State>(root, store::STATE)?.filter(|state| state.request.machine == machine::identity(root)))
+}
+
+/// Whether the state's run has had no answer yet. An answer that could not be saved counts.
+pub fn is_under_way(root: &Root, state: &State) -> bool {
+    let has_failed = |status: BootstrapStatus| status.run_id == state.request.id && status.state == Shown::Failed;
+    !state.is_finished && !publisher::read_status(root).is_some_and(has_failed)
 }
 
 /// Whether the agent joined or adopted this node, and nobody has reset it since.
@@ -144,76 +148,6 @@ impl Service<'_> {
         }
     }
 
-    /// Gives the state to work on: a new request's, the stored one, or that of a request baked into the image.
-    async fn take_over(&self) -> Result<Option<State>> {
-        let _lock = store::lock(self.root, "inbox").await?;
-        // A write that a crash cut short has left a temporary file, which may hold the token.
-        if let Some(_files) = Lock::try_take(&self.root.state("files.lock"))? {
-            fs::sweep(&self.root.follow(paths::STATE_DIR))?;
-        }
-        let identity = machine::identity(self.root);
-        let mut stored = store::load::<State>(self.root, store::STATE)?;
-        let mut node = stored.as_ref().map(|state| state.node.clone()).unwrap_or_default();
-        if stored.take_if(|state| state.request.machine != identity).is_some() {
-            node = NodeRecord {
-                is_clone: node.is_clone || node.footprint.is_some() || node.joined.is_some(),
-                ..NodeRecord::default()
-            };
-            fs::remove_folder(&self.root.state(store::SCRATCH))?;
-        }
-        let asked = store::load::<Request>(self.root, store::INBOX)?.filter(|request| request.machine == identity);
-        let request = asked.or_else(|| self.baked_request().filter(|_| stored.is_none()));
-        if let Some(request) =
-            request.filter(|request| stored.as_ref().is_none_or(|state| state.request.id != request.id))
-        {
-            if (node.joined.is_some() || node.kubeadm_succeeded) && !self.root.at(paths::KUBELET_CONF).exists() {
-                node = NodeRecord::default();
-                fs::remove(&self.root.at(paths::SENTINEL))?;
-            }
-            // kubeadm's work on a node that was never verified is redone, since the request may have been corrected.
-            node.kubeadm_succeeded = node.joined.is_some();
-            let state = State { status: self.fresh_status(&request, &node), request, node, ..State::default() };
-            store::save(self.root, store::STATE, &state)?;
-            self.publisher.update(|status| *status = state.status.clone());
-            stored = Some(state);
-        }
-        fs::remove(&self.root.state(store::INBOX))?;
-        Ok(stored)
-    }
-
-    fn fresh_status(&self, request: &Request, node: &NodeRecord) -> BootstrapStatus {
-        let old = &self.publisher.current().status;
-        let is_joined = node.joined.is_some();
-        let mut status = BootstrapStatus {
-            sequence: old.sequence,
-            run_id: request.id.clone(),
-            command: request.action,
-            message: String::new(),
-            started_at: publisher::now(),
-            node: if is_joined {
-                old.node.clone()
-            } else {
-                NodeInfo { name: machine::hostname(), ..NodeInfo::default() }
-            },
-            conditions: old
-                .conditions
-                .iter()
-                .filter(|condition| is_joined || condition.kind != BOOTSTRAPPED)
-                .cloned()
-                .collect(),
-            ..BootstrapStatus::default()
-        };
-        status.enter(if is_joined { "verify" } else { "prepare" });
-        status
-    }
-
-    fn baked_request(&self) -> Option<Request> {
-        let blank = inputs::new_request(self.root, Action::Join);
-        let baked = Config::read(self.root, &blank).agent.request?;
-        let layers = baked.layers.iter().map(|layer| Input::awaited(layer)).collect();
-        Some(Request { action: baked.command, config: Some(Input::awaited(&baked.config)), layers, ..blank })
-    }
-
     fn configure(&self, request: &Request) -> Config {
         let config = Config::read(self.root, request);
         self.publisher.configure(&config.settings.report, &config.proxies);
@@ -221,22 +155,23 @@ impl Service<'_> {
     }
 
     async fn attend(&self, state: Result<Option<State>>) -> Result<()> {
-        let Some(state) = state? else {
+        let Some(mut state) = state? else {
             // A layer that does not parse may be the one with the baked request.
             self.configure(&inputs::new_request(self.root, Action::Join)).check()?;
             self.publisher.beat();
             return Ok(());
         };
+        // Keeps the next boot's sequence ahead of this one's. A full disk is for the run to report.
+        let sequence = self.publisher.current().status.sequence;
+        if sequence >= state.status.sequence + SEQUENCE_GAP {
+            state.status.sequence = sequence;
+            let _ = store::save(self.root, store::STATE, &state);
+        }
         let is_verified =
             self.root.at(paths::SENTINEL).exists() && self.publisher.current().status.state == Shown::Succeeded;
         let is_joined = is_joined(self.root, &state);
         if !state.is_finished || (is_joined && !is_verified) {
-            let run = Run::new(self.root, self.publisher, state);
-            // Keeps the sequence ahead of what was published before a reboot.
-            if self.publisher.current().status.sequence >= run.saved_sequence() + SEQUENCE_GAP {
-                run.save(|_| ())?;
-            }
-            run.drive().await;
+            Run::new(self.root, self.publisher, state).drive().await;
             return Ok(());
         }
         self.configure(&state.request);
@@ -278,43 +213,5 @@ impl Service<'_> {
                 self.publisher.beat();
             }
         }
-    }
-
-    async fn watch_drift(&self) {
-        let mut drift = Drift::default();
-        loop {
-            let managed: Vec<_> = Files::read(self.root)
-                .iter()
-                .flat_map(Files::paths)
-                .flat_map(|path| [self.root.at(path), self.root.follow(path)])
-                .collect();
-            let mut watch = Watch::new(managed.iter().cloned().chain([self.root.state(store::APPLIED)]).collect());
-            let mut has_drift = false;
-            if !managed.is_empty() || self.publisher.current().status.condition(DRIFTED).is_some() {
-                let findings = async { drift.check(&mut Files::lock(self.root).await?).await }.await;
-                let findings = findings
-                    .unwrap_or_else(|failure| drift::Findings { drifted: vec![failure.message], repaired: Vec::new() });
-                has_drift = !findings.drifted.is_empty();
-                self.publish_drift(&findings);
-            }
-            // A file that was left to another writer gets a new try once that has been quiet.
-            let _ = timeout(if has_drift { drift::MEMORY } else { Duration::MAX }, watch.changed()).await;
-            sleep(DEBOUNCE).await;
-        }
-    }
-
-    fn publish_drift(&self, findings: &drift::Findings) {
-        let was_repaired =
-            self.publisher.current().status.condition(DRIFTED).is_some_and(|drift| drift.reason == "Repaired");
-        let (reason, lines) = match findings {
-            drift::Findings { drifted, .. } if !drifted.is_empty() => ("KeysChanged", drifted),
-            drift::Findings { repaired, .. } if !repaired.is_empty() => ("Repaired", repaired),
-            // The repair's own write brings us here again, and should not wipe the news of it.
-            _ if was_repaired => return,
-            drift::Findings { drifted, .. } => ("InSync", drifted),
-        };
-        self.publisher.update(|status| {
-            status.set_condition(DRIFTED, !findings.drifted.is_empty(), reason, &lines.join("; "), publisher::now())
-        });
     }
 }
