@@ -22,7 +22,7 @@ const CAUSES: [(Reason, &[&str]); 14] = [
     ),
     (Reason::ImagePullFailed, &["[ERROR ImagePull]"]),
     (Reason::EtcdUnhealthy, &["[ERROR ExternalEtcdVersion]"]),
-    (Reason::PreflightFailed, &["[ERROR ", "stable controlPlaneEndpoint"]),
+    (Reason::PreflightFailed, &["[ERROR ", "doesn't have a stable controlPlaneEndpoint"]),
     (Reason::ClockSkew, &["certificate has expired or is not yet valid"]),
     (Reason::TokenNotAccepted, &["JWS signature", "Unauthorized"]),
     (

@@ -9,7 +9,7 @@ use serde_json::Value as Json;
 use super::http::{Client, Error, Fault, Tls, Trust};
 use super::pki;
 use super::proxy::Proxies;
-use crate::host::{Root, fs};
+use crate::host::{Root, fs, machine};
 use crate::yaml::{self, Node};
 
 /// The current context of a kubeconfig, with the files it names read in.
@@ -78,8 +78,17 @@ impl Kubeconfig {
             ));
         }
         let tls = Tls { trust: self.ca.clone().map_or(Trust::System, Trust::Only), identity: self.identity.clone() };
-        let proxies = self.proxy.clone().map_or_else(|| proxies.clone(), Proxies::only);
+        let proxies = match &self.proxy {
+            Some(proxy) => Proxies::only(proxy.clone()),
+            None if self.is_local() => Proxies::default(),
+            None => proxies.clone(),
+        };
         Ok(Client::new(&self.server, &tls, &proxies)?.with_token(self.token.clone()))
+    }
+
+    /// Whether the server is on this machine.
+    pub fn is_local(&self) -> bool {
+        crate::address::ip_of_url(&self.server).is_some_and(|ip| machine::addresses().contains(&ip))
     }
 
     /// The name of the node whose kubelet this identity belongs to.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::failure::{Failure, Reason, Result};
+use crate::failure::{Failure, Reason, Result, presentable};
 use crate::host::systemd::{KUBELET, Systemd};
 use crate::host::{Root, fs, paths};
 use crate::net::http::{Client, Tls};
@@ -60,6 +60,14 @@ pub async fn crash(root: &Root) -> Option<Failure> {
         () => return None,
     };
     Some(Failure::new(Reason::KubeletUnhealthy, message))
+}
+
+/// The kubelet's latest error that mentions `topic`, fit to end a message; empty if there is none.
+pub async fn complaint(root: &Root, topic: &str) -> String {
+    let Some(systemd) = Systemd::of(root) else { return String::new() };
+    let log = systemd.journal(KUBELET, 200, "cat").await;
+    let line = log.lines().rfind(|line| line.starts_with('E') && line.contains(topic));
+    line.map(|line| format!("; the kubelet says {}", presentable(last_error(line)))).unwrap_or_default()
 }
 
 /// Waits for the kubelet to answer, and no longer than it takes to crash.

@@ -9,10 +9,8 @@ use tokio::time::{Instant, sleep};
 
 use super::gate::token_refused;
 use super::{Run, Witness};
-use crate::address;
 use crate::failure::{Failure, Reason};
-use crate::host::systemd::{KUBELET, Systemd};
-use crate::host::{machine, paths};
+use crate::host::paths;
 use crate::job::Job;
 use crate::net::http::{self, Client, Fault, Route};
 use crate::net::kube::{self, Kubeconfig};
@@ -26,7 +24,7 @@ const HEAD_START: Duration = Duration::from_secs(1);
 /// The kubelet's own retries ride out a shorter outage, or one dead backend among live ones.
 const WORTH_A_RESTART: Duration = Duration::from_millis(1500);
 const SLOW: Duration = Duration::from_secs(15);
-const SLOW_LOCAL_SERVER: Duration = Duration::from_secs(60);
+const SLOW_LOCAL_SERVER: Duration = Duration::from_secs(30);
 
 impl Run<'_> {
     /// Gives the Node once it is there and ours.
@@ -46,7 +44,7 @@ impl Run<'_> {
                 sleep(HEAD_START).await;
                 continue;
             };
-            let is_local = address::ip_of_url(&config.server).is_some_and(|ip| machine::addresses().contains(&ip));
+            let is_local = config.is_local();
             let asked = Instant::now();
             let probe = async {
                 route.check(&client, if misses == 0 { FIRST_PATIENCE } else { self.patience() }).await?;
@@ -89,10 +87,13 @@ impl Run<'_> {
                         let is_refusal = obstacle.failure.reason == Reason::TokenNotAccepted
                             && misses > 1
                             && verify::check_control_plane(self.root).await.is_ok();
-                        self.testify(
-                            Witness::Registration,
-                            (is_refusal || last_up.elapsed() > SLOW_LOCAL_SERVER).then_some(obstacle.failure),
-                        );
+                        let mut cause =
+                            (is_refusal || last_up.elapsed() > SLOW_LOCAL_SERVER).then_some(obstacle.failure);
+                        // A pod that cannot even be started has no log of its own.
+                        if let Some(cause) = cause.as_mut().filter(|_| !is_refusal) {
+                            cause.message += &kubelet::complaint(self.root, "\"kube-apiserver-").await;
+                        }
+                        self.testify(Witness::Registration, cause);
                         sleep(if last_up.elapsed() > SLOW_LOCAL_SERVER { HEAD_START } else { 5 * LOCAL_LOOK }).await;
                     } else if self.publisher.current().status.phase == "wait" {
                         // The gate is probing the same server, and one of us is enough.
@@ -129,13 +130,7 @@ impl Run<'_> {
     }
 
     async fn why_unregistered(&self, has_certificate: bool) -> Failure {
-        let log = match Systemd::of(self.root) {
-            Some(systemd) => systemd.journal(KUBELET, 100, "cat").await,
-            None => String::new(),
-        };
-        let topic = if has_certificate { "register node" } else { "certificate" };
-        let about_it: Vec<_> = log.lines().filter(|line| line.starts_with('E') && line.contains(topic)).collect();
-        let last = about_it.last().map(|line| format!(": {}", kubelet::last_error(line))).unwrap_or_default();
+        let last = kubelet::complaint(self.root, if has_certificate { "register node" } else { "certificate" }).await;
         if has_certificate {
             return Failure::new(Reason::KubeletUnhealthy, format!("the kubelet has not registered its Node{last}"));
         }

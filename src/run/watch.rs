@@ -157,8 +157,9 @@ impl Run<'_> {
                     } else {
                         "our etcd learner has not caught up with the leader"
                     };
-                    cause = (learner_since.get_or_insert_with(Instant::now).elapsed() > SLOW_LEARNER)
-                        .then(|| unhealthy(state));
+                    if learner_since.get_or_insert_with(Instant::now).elapsed() > SLOW_LEARNER {
+                        cause = Some(unhealthy(&format!("{state}{}", kubelet::complaint(self.root, "\"etcd-").await)));
+                    }
                 }
                 _ => {}
             }

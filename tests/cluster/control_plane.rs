@@ -18,6 +18,7 @@ pub fn all() -> Vec<Scenario> {
         scenario("cp-bad-apiserver-flag", bad_apiserver_flag),
         scenario("cp-late-and-wrong-inputs", late_and_wrong_inputs),
         scenario("cp-dead-voter", dead_voter),
+        scenario("cp-pod-cannot-start", pod_cannot_start),
         scenario("own-external-etcd", external_etcd),
         scenario("own-ipv6", ipv6),
     ]
@@ -55,7 +56,11 @@ fn like_cluster_api(cluster: &Cluster) {
     let given =
         ["/etc/kubernetes/manifests/kube-vip.yaml", "/etc/kubernetes/pki/ca.key", "/etc/kubernetes/pki/etcd/ca.crt"];
     let before = given.map(|path| node.read(path));
-    stall_as_learner(&node);
+    node.sh("mv /etc/kubernetes/pki/ca.crt /root");
+    node.cut("refuse", 2380);
+    node.begin();
+    node.await_cause("CertificatesUnavailable", &["pki/ca.crt"]);
+    node.sh("mv /root/ca.crt /etc/kubernetes/pki");
     node.await_cause("EtcdUnhealthy", &["cp1", "2380"]);
     node.power_cycle(|| {
         given.iter().for_each(|path| tear(&node.on_disk(path), 0.0));
@@ -183,6 +188,16 @@ fn bad_apiserver_flag(cluster: &Cluster) {
     assert_eq!((node.exit_code(), node.has(SENTINEL), member_at(cluster, "10.77.0.12")), (4, false, Some(voter)));
     node.forget_callers();
     node.sh("rm /etc/kubeadm-agent/conf.d/flag.yaml; kubeadm-agent retry");
+    node.joined();
+}
+
+fn pod_cannot_start(cluster: &Cluster) {
+    let node = cluster.control_plane("cp2");
+    let volume = "{name: a, hostPath: /missing, mountPath: /a, pathType: File}";
+    node.put("/etc/kubeadm-agent/conf.d/a.yaml", format!("{{apiVersion: kubeadm.k8s.io/v1beta4, kind: ClusterConfiguration, apiServer: {{extraVolumes: [{volume}]}}}}"));
+    node.begin();
+    node.await_cause("ControlPlaneUnhealthy", &["/missing"]);
+    node.sh("touch /missing; systemctl restart kubelet");
     node.joined();
 }
 

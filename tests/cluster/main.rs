@@ -34,7 +34,7 @@ const ON_OLDEST: [&str; 7] = [
     "init-with-layers",
 ];
 /// What CI leaves to `--all`, to stay within its time.
-const NOT_IN_CI: [&str; 9] = [
+const NOT_IN_CI: [&str; 10] = [
     "cp-healthy",
     "cp-two-at-once",
     "cp-power-loss-as-learner",
@@ -43,6 +43,7 @@ const NOT_IN_CI: [&str; 9] = [
     "own-external-etcd",
     "own-old-kubeadm",
     "cp-dead-voter",
+    "cp-pod-cannot-start",
     "own-version-skew",
 ];
 
