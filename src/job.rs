@@ -33,7 +33,7 @@ impl Job {
     /// Changes nothing on the node.
     pub async fn new(root: &Root, request: Request, config: Config) -> Result<Self> {
         config.check()?;
-        let kubeadm = Kubeadm::find(&request).await?;
+        let kubeadm = Kubeadm::find(root, &request).await?;
         let (rendered, mut findings) = config.render(kubeadm.version, Some(request.action), None);
         let specs = files::specs(&config.agent, Some(root), &mut findings);
         if kubeadm.version < Version::OLDEST {

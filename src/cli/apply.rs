@@ -48,7 +48,8 @@ impl Wanted {
         let joined = by
             .filter(|_| kubelet::credentials(root).is_some() || root.at(crate::host::paths::KUBELET_CONF).exists())
             .map(|by| (by, node.role));
-        let version = if joined.is_some() { offline::installed_version(&request).await } else { Version::NEWEST_KNOWN };
+        let version =
+            if joined.is_some() { offline::installed_version(root, &request).await } else { Version::NEWEST_KNOWN };
         Ok(Self { config: Config::read(root, &request), request, joined, version })
     }
 

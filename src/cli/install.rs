@@ -8,7 +8,8 @@ use crate::host::Root;
 use crate::host::fs::{self, Access};
 use crate::host::process::{is_shim, on_path, own_path};
 use crate::host::systemd::{AGENT, Systemd};
-use crate::store;
+use crate::node::installed::Kubeadm;
+use crate::{inputs, store};
 
 const TEMPLATE: &str = include_str!("../../systemd/kubeadm-agent.service");
 const UNIT: &str = "/etc/systemd/system/kubeadm-agent.service";
@@ -55,7 +56,11 @@ pub async fn install(root: &Root, args: Args) -> Result<()> {
     // Whoever put the program there may not have synced it, and a resume after a power cut needs it whole.
     fs::sync_all([own])?;
     if let Some(systemd) = Systemd::of(root).filter(|_| is_new) {
-        systemd.control(&["daemon-reload"]).await?;
+        // The wait for systemd is the moment to ask kubeadm what a join would otherwise have to.
+        let request = inputs::new_request(root, Default::default());
+        let (reloaded, kubeadm) = tokio::join!(systemd.control(&["daemon-reload"]), Kubeadm::find(root, &request));
+        kubeadm.iter().for_each(|kubeadm| kubeadm.remember(root));
+        reloaded?;
     }
     say(&format!("installed {AGENT}"));
     if args.shim { install_shim(root, &program) } else { Ok(()) }

@@ -87,8 +87,8 @@ pub async fn fetch_all(root: &Root, request: &mut Request) -> Result<()> {
     Ok(())
 }
 
-pub async fn installed_version(request: &Request) -> Version {
-    Kubeadm::find(request).await.map_or(Version::NEWEST_KNOWN, |kubeadm| kubeadm.version)
+pub async fn installed_version(root: &Root, request: &Request) -> Version {
+    Kubeadm::find(root, request).await.map_or(Version::NEWEST_KNOWN, |kubeadm| kubeadm.version)
 }
 
 /// Prints the findings, and says whether none is as bad as `fatal`.
@@ -123,7 +123,7 @@ async fn run(
     }
     let version = match args.kubernetes_version {
         Some(version) => version,
-        None => installed_version(&request).await,
+        None => installed_version(root, &request).await,
     };
     let Some(rendered) = check(&config, version, args.action, fatal) else { return Ok(Exit::BadInput as u8) };
     for (folder, patch) in

@@ -158,6 +158,10 @@ impl<'a> Run<'a> {
         self.state.borrow().node.clone()
     }
 
+    fn has_run_kubeadm(&self) -> bool {
+        self.state.borrow().node.footprint.is_some()
+    }
+
     fn enter(&self, phase: &str) {
         self.causes.borrow_mut().remove(&Witness::Step);
         let cause = self.causes.borrow().values().next().cloned();

@@ -62,6 +62,7 @@ impl Run<'_> {
         }
         let request = self.state.borrow().request.clone();
         let job = Job::new(self.root, request, config).await?;
+        job.kubeadm.remember(self.root);
         self.publisher.update(|status| {
             (status.node.name, status.node.role) = (job.intent.node_name.clone(), job.intent.role);
             status.node.provider_id = job.intent.provider_id.clone();
@@ -140,7 +141,7 @@ impl Run<'_> {
         let is_up = job.intent.action == Action::Join
             && kubelet::credentials(self.root).is_some()
             && kubelet::check(self.root).await.is_ok();
-        (is_up && self.node().footprint.is_some() && self.root.at(path).exists()).then_some(path)
+        (is_up && self.has_run_kubeadm() && self.root.at(path).exists()).then_some(path)
     }
 
     /// Gives nothing if the round has to start over with a new token.

@@ -26,15 +26,40 @@ const WORTH_A_RESTART: Duration = Duration::from_millis(1500);
 const SLOW: Duration = Duration::from_secs(15);
 const SLOW_LOCAL_SERVER: Duration = Duration::from_secs(30);
 
+/// What the looks at the kubelet's API server have shown so far.
+struct Seen {
+    route: Route,
+    last_up: Instant,
+    /// The looks that have failed since then.
+    misses: u32,
+    was_throttled: bool,
+    kubelet_started: Instant,
+    restarts: u32,
+}
+
+impl Seen {
+    /// A kubelet that starts lists everything anew, which a flapping or struggling server can do without.
+    fn calls_for_a_restart(&self) -> bool {
+        let is_rested = self.kubelet_started.elapsed() >= SLOW * self.restarts;
+        self.misses > 1 && self.last_up.elapsed() > WORTH_A_RESTART && is_rested && !self.was_throttled
+    }
+}
+
 impl Run<'_> {
     /// Gives the Node once it is there and ours.
     pub(super) async fn registration(&self, job: &Job) -> Json {
-        while !(self.node().footprint.is_some() && kubelet::is_configured(self.root)) {
+        while !(self.has_run_kubeadm() && kubelet::is_configured(self.root)) {
             sleep(LOCAL_LOOK).await;
         }
-        let mut last_up = Instant::now();
-        let (mut misses, mut route, mut waiting_since) = (0, Route::default(), Instant::now());
-        let (mut is_strained, mut restarts) = (false, 0);
+        let now = Instant::now();
+        let mut seen = Seen {
+            route: Route::default(),
+            last_up: now,
+            misses: 0,
+            was_throttled: false,
+            kubelet_started: now,
+            restarts: 0,
+        };
         self.await_certificate(HEAD_START).await;
         loop {
             let config = kubelet::credentials(self.root).or_else(|| Kubeconfig::load(self.root, paths::BOOTSTRAP_CONF));
@@ -44,69 +69,70 @@ impl Run<'_> {
                 sleep(HEAD_START).await;
                 continue;
             };
-            let is_local = config.is_local();
             let asked = Instant::now();
             let probe = async {
-                route.check(&client, if misses == 0 { FIRST_PATIENCE } else { self.patience() }).await?;
-                self.look(&client, config.node_name(), misses == 0).await
+                seen.route.check(&client, if seen.misses == 0 { FIRST_PATIENCE } else { self.patience() }).await?;
+                self.look(&client, config.node_name(), seen.misses == 0).await
             };
             match probe.await {
                 Ok(Some(node)) => {
                     self.testify(Witness::Registration, None);
                     return node;
                 }
-                Ok(None) => {
-                    // A kubelet that starts lists everything anew, which a flapping or struggling server can do without.
-                    let is_rested = restarts == 0 || waiting_since.elapsed() > SLOW * restarts;
-                    if misses > 1 && last_up.elapsed() > WORTH_A_RESTART && is_rested && !is_strained {
-                        restarts += 1;
-                        kubelet::restart(self.root, "its API server is up").await;
-                        waiting_since = Instant::now();
-                    }
-                    let is_slow = waiting_since.elapsed() > SLOW;
-                    self.testify(
-                        Witness::Registration,
-                        if is_slow { Some(self.why_unregistered(config.node_name().is_some()).await) } else { None },
-                    );
-                    misses = 0;
-                    last_up = Instant::now();
-                    match config.node_name() {
-                        Some(_) => {
-                            sleep(asked.elapsed().min(LOCAL_LOOK).max(waiting_since.elapsed() / 10).min(SLOW / 3)).await
-                        }
-                        None => self.await_certificate(if is_slow { SLOW / 3 } else { 2 * HEAD_START }).await,
-                    }
-                }
-                Err(error) => {
-                    misses += 1;
-                    route.note(&error);
-                    is_strained = !is_local && matches!(error.fault, Fault::Status(429));
-                    let obstacle = obstacle(&config, error, is_local);
-                    // Our own API server takes its time to start, and costs the cluster nothing to ask.
-                    if is_local {
-                        let is_refusal = obstacle.failure.reason == Reason::TokenNotAccepted
-                            && misses > 1
-                            && verify::check_control_plane(self.root).await.is_ok();
-                        let mut cause =
-                            (is_refusal || last_up.elapsed() > SLOW_LOCAL_SERVER).then_some(obstacle.failure);
-                        // A pod that cannot even be started has no log of its own.
-                        if let Some(cause) = cause.as_mut().filter(|_| !is_refusal) {
-                            cause.message += &kubelet::complaint(self.root, "\"kube-apiserver-").await;
-                        }
-                        self.testify(Witness::Registration, cause);
-                        sleep(if last_up.elapsed() > SLOW_LOCAL_SERVER { HEAD_START } else { 5 * LOCAL_LOOK }).await;
-                    } else if self.publisher.current().status.phase == "wait" {
-                        // The gate is probing the same server, and one of us is enough.
-                        misses += 1;
-                        while self.publisher.current().status.phase == "wait" {
-                            sleep(LOCAL_LOOK).await;
-                        }
-                    } else {
-                        self.pause(Witness::Registration, obstacle, asked).await;
-                    }
-                }
+                Ok(None) => self.server_is_up(&mut seen, config.node_name().is_some()).await,
+                Err(error) => self.server_is_down(&mut seen, &config, error, asked).await,
             }
         }
+    }
+
+    async fn server_is_up(&self, seen: &mut Seen, has_certificate: bool) {
+        if seen.calls_for_a_restart() {
+            kubelet::restart(self.root, "its API server is up").await;
+            (seen.restarts, seen.kubelet_started) = (seen.restarts + 1, Instant::now());
+        }
+        (seen.misses, seen.last_up) = (0, Instant::now());
+        let waited = seen.kubelet_started.elapsed();
+        let cause = if waited > SLOW { Some(self.why_unregistered(has_certificate).await) } else { None };
+        self.testify(Witness::Registration, cause);
+        if has_certificate {
+            sleep((waited / 10).clamp(LOCAL_LOOK, SLOW / 3)).await;
+        } else {
+            self.await_certificate(if waited > SLOW { SLOW / 3 } else { 2 * HEAD_START }).await;
+        }
+    }
+
+    async fn server_is_down(&self, seen: &mut Seen, config: &Kubeconfig, error: http::Error, asked: Instant) {
+        let is_local = config.is_local();
+        seen.misses += 1;
+        seen.route.note(&error);
+        seen.was_throttled = !is_local && error.fault == Fault::Status(429);
+        let obstacle = obstacle(config, error, is_local);
+        let is_gating = || self.publisher.current().status.phase == "wait";
+        if is_local {
+            self.own_server_is_down(seen, obstacle.failure).await;
+        } else if is_gating() {
+            // The gate is probing the same server, and one of us is enough.
+            seen.misses += 1;
+            while is_gating() {
+                sleep(LOCAL_LOOK).await;
+            }
+        } else {
+            self.pause(Witness::Registration, obstacle, asked).await;
+        }
+    }
+
+    /// Our own API server takes its time to start, refuses good tokens until it has, and costs the cluster nothing.
+    async fn own_server_is_down(&self, seen: &Seen, mut failure: Failure) {
+        let is_refusal = failure.reason == Reason::TokenNotAccepted
+            && seen.misses > 1
+            && verify::check_control_plane(self.root).await.is_ok();
+        let is_slow = seen.last_up.elapsed() > SLOW_LOCAL_SERVER;
+        // A pod that cannot even be started has no log of its own.
+        if is_slow && !is_refusal {
+            failure.message += &kubelet::complaint(self.root, "\"kube-apiserver-").await;
+        }
+        self.testify(Witness::Registration, (is_refusal || is_slow).then_some(failure));
+        sleep(if is_slow { HEAD_START } else { 5 * LOCAL_LOOK }).await;
     }
 
     async fn await_certificate(&self, limit: Duration) {

@@ -29,7 +29,7 @@ impl Run<'_> {
         loop {
             sleep(LOOK).await;
             // Until kubeadm has restarted it, the kubelet's crashes are only for want of a config.
-            let is_configured = self.node().footprint.is_some() && kubelet::is_configured(self.root);
+            let is_configured = self.has_run_kubeadm() && kubelet::is_configured(self.root);
             if !std::mem::replace(&mut was_configured, is_configured) {
                 continue;
             }

@@ -164,6 +164,19 @@ fn another_clusters_ca_from_an_earlier_attempt_is_not_kept() {
 }
 
 #[test]
+fn a_remembered_version_goes_with_its_file() {
+    let world = World::new();
+    let padding = format!("#{}", "x".repeat(1 << 20));
+    world.kubeadm(&padding);
+    world.sandbox.run(JOIN).ok();
+    let known = "/run/kubeadm-agent/kubeadm-version";
+    world.sandbox.put(known, world.sandbox.read(known).replace(" 1.34", " 1.30"));
+    assert_has(&world.sandbox.run("render --config join.yaml").ok().out, &["v1beta3"]);
+    world.kubeadm(&format!("{padding}x"));
+    assert_has(&world.sandbox.run("render --config join.yaml").ok().out, &["v1beta4"]);
+}
+
+#[test]
 fn a_hook_that_has_succeeded_is_not_run_again() {
     let world = World::new();
     let hooks = "before: [{command: [/bin/sh, -c, 'echo $0 >> ran', '$(a) b']}], after: [{command: [/bin/sh, -c, 'echo no luck; test -e fine']}]";
