@@ -1,6 +1,6 @@
 //! The agent beside plain kubeadm in the lab. Needs root.
 //!
-//! `cargo bench --bench recovery -- [RUNS] [trials] [control-plane] [causes] [crowd] [footprint] [outage]`
+//! `cargo bench --bench recovery -- [RUNS] [trials [TRIAL...]] [control-plane] [causes] [crowd] [footprint] [outage]`
 
 #![allow(clippy::unwrap_used)]
 
@@ -39,12 +39,19 @@ fn compare(name: &str, runs: usize, time: impl Fn(Contender, trials::Trial, f64)
     plain.0 / agent.0
 }
 
-fn workers(runs: usize) {
+/// `only` may name some of the trials.
+fn workers(runs: usize, only: &[&String]) {
     let cluster = std::cell::RefCell::new(cluster("bench", Contender::Agent));
     let time = |contender, trial: trials::Trial, spread| {
         cluster.borrow_mut().contender = contender;
         trial(&cluster.borrow(), spread).as_secs_f64()
     };
+    if !only.is_empty() {
+        for name in only {
+            compare(name, runs, time);
+        }
+        return;
+    }
     compare("healthy", runs * 3, time);
     let product: f64 = FAULTS.iter().map(|name| compare(name, runs, time)).product();
     println!("| geometric mean of the faults | | | | {:.2}x |", product.powf(1.0 / FAULTS.len() as f64));
@@ -148,13 +155,15 @@ fn main() {
     let runs = words.iter().find_map(|word| word.parse().ok()).unwrap_or(5);
     let parts: Vec<_> = words.iter().filter(|word| word.parse::<usize>().is_err()).collect();
     let is_chosen = |part: &str| parts.is_empty() || parts.iter().any(|word| *word == part);
+    let only: Vec<_> =
+        parts.iter().copied().filter(|word| FAULTS.contains(&word.as_str()) || *word == "healthy").collect();
     let control_plane = || {
         compare("cp-healthy", runs, |contender, trial, spread| {
             trial(&cluster("bench", contender), spread).as_secs_f64()
         });
     };
     let all: [(_, &dyn Fn()); 6] = [
-        ("trials", &|| workers(runs)),
+        ("trials", &|| workers(runs, &only)),
         ("control-plane", &control_plane),
         ("causes", &causes),
         ("crowd", &crowd),

@@ -1,5 +1,6 @@
 //! How long to wait before the next probe or attempt.
 
+use std::iter::Chain;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ConstantBackoff, ConstantBuilder, ExponentialBackoff, ExponentialBuilder};
@@ -10,6 +11,9 @@ use crate::net::http;
 const QUICK: Duration = Duration::from_millis(140);
 /// Lasts about 30 s, and is not refilled within a run.
 const QUICK_PROBES: usize = 140;
+/// For the next 40 s. A fleet at this pace peaks no higher than one of plain kubeadm; see `benches/fleet.rs`.
+const BRISK: Duration = Duration::from_millis(900);
+const BRISK_PROBES: usize = 30;
 /// A mean of 6 s, a little slower than kubeadm's own 5 s poll.
 const SLOWEST: Duration = Duration::from_secs(4);
 
@@ -28,7 +32,7 @@ pub fn exponential(from: Duration, factor: f32, to: Duration, seed: u64) -> Expo
 
 /// Paces the probes of one server: quick while an outage is young, slow once it is old or the server is struggling.
 pub struct Pace {
-    quick: ConstantBackoff,
+    quick: Chain<ConstantBackoff, ConstantBackoff>,
     slow: ExponentialBackoff,
     probes: usize,
     is_quick: bool,
@@ -36,12 +40,10 @@ pub struct Pace {
 
 impl Pace {
     pub fn new(seed: u64) -> Self {
-        let quick = ConstantBuilder::new()
-            .with_delay(QUICK)
-            .with_max_times(QUICK_PROBES)
-            .with_jitter()
-            .with_jitter_seed(seed)
-            .build();
+        let constant = |delay, times| {
+            ConstantBuilder::new().with_delay(delay).with_max_times(times).with_jitter().with_jitter_seed(seed).build()
+        };
+        let quick = constant(QUICK, QUICK_PROBES).chain(constant(BRISK, BRISK_PROBES));
         Self { quick, slow: exponential(Duration::from_millis(700), 1.6, SLOWEST, !seed), probes: 0, is_quick: true }
     }
 
@@ -50,7 +52,7 @@ impl Pace {
         self.probes += 1;
         let is_overload = error.is_some_and(http::Error::is_overload);
         let quick = if is_overload { None } else { self.quick.next() };
-        self.is_quick = quick.is_some();
+        self.is_quick = quick.is_some_and(|pause| pause < BRISK);
         // A slow answer is a sign of load, so only waiting on a dead route counts towards the pause.
         let waited = if error.is_some_and(|error| error.fault == http::Fault::Tcp) { took } else { Duration::ZERO };
         let pause = quick.or_else(|| self.slow.next()).unwrap_or(SLOWEST).saturating_sub(waited);
