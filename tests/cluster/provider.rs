@@ -80,7 +80,10 @@ fn capi_script(cluster: &Cluster) {
             node.name
         ))
     };
-    assert_has(&cluster.kubectl(&format!("describe node {}", node.name)), &["kubeadm-agent  Succeeded: "]);
+    assert_has(
+        &cluster.kubectl(&format!("describe node {}", node.name)),
+        &[&format!("Succeeded: {} has joined", node.name)],
+    );
     let posted = events();
     node.sh("sleep 1; systemctl restart kubeadm-agent; sleep 2");
     assert_eq!((condition(), events()), (Some(written), posted));
