@@ -10,7 +10,7 @@ use crate::host::Root;
 use crate::inputs::{self, Config};
 use crate::kubeadm::{Cluster, PATCHES_DIR, Rendered, Role, Version};
 use crate::net::kube;
-use crate::node::{kubelet, patches, verify};
+use crate::node::{patches, verify};
 use crate::redact::redact;
 use crate::service;
 use crate::store::{Joined, Request};
@@ -45,9 +45,7 @@ impl Wanted {
         offline::fetch_all(root, &mut request).await?;
         let node = state.map(|state| state.node).unwrap_or_default();
         let by = node.joined.or(node.footprint.is_none().then_some(Joined::Adopted));
-        let joined = by
-            .filter(|_| kubelet::credentials(root).is_some() || root.at(crate::host::paths::KUBELET_CONF).exists())
-            .map(|by| (by, node.role));
+        let joined = by.filter(|_| root.at(crate::host::paths::KUBELET_CONF).exists()).map(|by| (by, node.role));
         let version =
             if joined.is_some() { offline::installed_version(root, &request).await } else { Version::NEWEST_KNOWN };
         Ok(Self { config: Config::read(root, &request), request, joined, version })
@@ -88,11 +86,9 @@ impl Wanted {
         };
         let mut cluster = Cluster { kubelet: files.kubelet_base()?, ..Cluster::default() };
         if role == Role::ControlPlane {
-            let (client, _) =
-                verify::kubelet_client(root, &self.config.proxies).map_err(|obstacle| obstacle.failure)?;
-            let configuration = kube::config_document(&client, "kubeadm-config", "ClusterConfiguration").await;
-            cluster.configuration =
-                configuration.map_err(|error| verify::Obstacle::api(&client.authority(), error).failure)?;
+            let read =
+                async |client: &_, _: &_| kube::config_document(client, "kubeadm-config", "ClusterConfiguration").await;
+            cluster.configuration = verify::as_kubelet(root, &self.config.proxies, read).await?;
         }
         patches::write(root, &self.render(Some(&cluster)).0.patches)
     }

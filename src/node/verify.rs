@@ -63,6 +63,16 @@ pub fn kubelet_client(root: &Root, proxies: &Proxies) -> Result<(Client, String)
     Ok((config.client(proxies).map_err(|error| Obstacle::api(&config.server, error))?, name))
 }
 
+/// Makes one call with the kubelet's credentials. `call` also gets the name of its node.
+pub async fn as_kubelet<T>(
+    root: &Root,
+    proxies: &Proxies,
+    call: impl AsyncFnOnce(&Client, &str) -> Result<T, http::Error>,
+) -> Result<T, Failure> {
+    let (client, name) = kubelet_client(root, proxies).map_err(|obstacle| obstacle.failure)?;
+    call(&client, &name).await.map_err(|error| Obstacle::api(&client.authority(), error).failure)
+}
+
 /// Gives the Node. It need not be Ready, since the network plugin comes later.
 pub async fn check(root: &Root, role: Role, needs_label: bool, proxies: &Proxies) -> Result<Json, Obstacle> {
     kubelet::check(root).await?;

@@ -30,10 +30,8 @@ impl Run<'_> {
         let mut cluster = Cluster::default();
         if job.intent.action == Action::Join && (job.rendered.needs_cluster || !job.rendered.kubelet_patches.is_empty())
         {
-            let (client, _) =
-                verify::kubelet_client(self.root, &job.config.proxies).map_err(|obstacle| obstacle.failure)?;
-            let config = kube::config_document(&client, "kubelet-config", "kubelet").await;
-            cluster.kubelet = config.map_err(|error| verify::Obstacle::api(&client.authority(), error).failure)?;
+            let read = async |client: &_, _: &_| kube::config_document(client, "kubelet-config", "kubelet").await;
+            cluster.kubelet = verify::as_kubelet(self.root, &job.config.proxies, read).await?;
         }
         let rendered = job.render_for(&cluster)?;
         files.claim_kubelet(&rendered, &job.rendered, &job.config.agent, &cluster.kubelet)?;

@@ -135,12 +135,9 @@ impl Run<'_> {
             && job.kubeadm.version.annotates_cri_socket()
             && node["metadata"]["annotations"].get(CRI_SOCKET_ANNOTATION).is_none()
         {
-            let (client, name) =
-                verify::kubelet_client(self.root, &job.config.proxies).map_err(|obstacle| obstacle.failure)?;
             let patch = json!({"metadata": {"annotations": {CRI_SOCKET_ANNOTATION: socket}}});
-            kube::patch(&client, &kube::node_path(&name), &patch)
-                .await
-                .map_err(|error| verify::Obstacle::api(&client.authority(), error).failure)?;
+            let annotate = async |client: &_, name: &_| kube::patch(client, &kube::node_path(name), &patch).await;
+            verify::as_kubelet(self.root, &job.config.proxies, annotate).await?;
         }
         if self
             .node()
