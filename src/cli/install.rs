@@ -10,6 +10,7 @@ use crate::host::process::{is_shim, on_path, own_path};
 use crate::host::systemd::{AGENT, Systemd};
 use crate::host::{Root, store};
 use crate::node::installed::Kubeadm;
+use crate::node::kubelet;
 
 const TEMPLATE: &str = include_str!("../../systemd/kubeadm-agent.service");
 const UNIT: &str = "/etc/systemd/system/kubeadm-agent.service";
@@ -62,6 +63,10 @@ pub async fn install(root: &Root, args: Args) -> Result<()> {
         let (reloaded, kubeadm) = tokio::join!(systemd.control(&["daemon-reload"]), Kubeadm::find(root, &request));
         kubeadm.iter().for_each(|kubeadm| kubeadm.remember(root));
         reloaded?;
+    }
+    // No join is going to start it on such a node, and its certificates would run out unwatched.
+    if let Some(systemd) = Systemd::of(root).filter(|_| kubelet::credentials(root).is_some()) {
+        systemd.control(&["start", "--no-block", AGENT]).await?;
     }
     say(&format!("installed {AGENT}"));
     if args.shim { install_shim(root, &program) } else { Ok(()) }

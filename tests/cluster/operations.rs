@@ -110,7 +110,6 @@ fn renew(cluster: &Cluster) {
     cluster
         .up(|config| config.replace("controlPlaneEndpoint:", "certificateValidityPeriod: 120s\ncontrolPlaneEndpoint:"));
     let node = cluster.first();
-    node.sh("systemctl start kubeadm-agent");
     let await_renewal = |old: jiff::Timestamp| {
         let is_done = || node.status()["state"] == "Succeeded" && node.status()["command"] == "renew";
         let new = until("the renewal", 0.2, || expiry(&node, "apiserver").filter(|new| *new > old && is_done()));
