@@ -52,18 +52,18 @@ pub enum Exited {
     Failed(Failure),
 }
 
-/// `on_phase` gets the phase of each line that names one. kubeadm's warnings go to the status.
+/// `on_phase` gets each line that names a phase, with that phase. kubeadm's warnings go to the status.
 pub async fn run_kubeadm(
     cx: &Context<'_>,
     program: &Path,
     arguments: Vec<String>,
-    mut on_phase: impl FnMut(Phase),
+    mut on_phase: impl FnMut(Phase, &str),
 ) -> Result<Exited> {
     let (command, request) = (Command::new(program, arguments), cx.state().request.clone());
     let (title, mut errors) = (command.to_string(), VecDeque::new());
     let run = run_logged(cx.root, &request, &title, command, |stream, line| {
         if let Some(tag) = output::phase(line).filter(|_| stream == Stream::Out) {
-            on_phase(Phase::of_kubeadm(tag));
+            on_phase(Phase::of_kubeadm(tag), line);
         } else if let Some(warning) = output::warning(line) {
             cx.progress.warn(&warning);
         } else if stream == Stream::Error && output::is_error_text(line) {

@@ -136,6 +136,11 @@ pub fn is_error_text(line: &str) -> bool {
     !(line.is_empty() || is_klog || is_stack || is_advice)
 }
 
+/// kubeadm has written all of the kubelet's files by then.
+pub fn starts_kubelet(line: &str) -> bool {
+    line == "[kubelet-start] Starting the kubelet"
+}
+
 /// The phase name that this kubeadm does not have, if that is why it stopped.
 pub fn unknown_phase(message: &str) -> Option<&str> {
     message.split_once("invalid phase name: ")?.1.split_whitespace().next()

@@ -1,9 +1,11 @@
-//! Makes the secrets that a new cluster is built around.
+//! Makes keys and secrets: those that a new cluster is built around, and the one that a kubelet serves with.
 
 use std::time::{Duration, SystemTime};
 
 use rcgen::KeyUsagePurpose::{DigitalSignature, KeyCertSign, KeyEncipherment};
-use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+};
 
 use crate::base::failure::{Failure, Result};
 use crate::base::secret::Secret;
@@ -28,16 +30,47 @@ impl ClusterSecrets {
 
 /// The same name, kind of key and ten years as kubeadm's own.
 fn authority() -> Result<(String, Secret), rcgen::Error> {
-    let key = KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, rcgen::RsaKeySize::_2048)?;
-    let mut params = CertificateParams::new(["kubernetes".to_owned()])?;
-    params.distinguished_name = DistinguishedName::new();
-    params.distinguished_name.push(DnType::CommonName, "kubernetes");
-    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    params.key_usages = vec![DigitalSignature, KeyEncipherment, KeyCertSign];
     // This machine's clock may be ahead of the nodes'.
-    params.not_before = (SystemTime::now() - DAY).into();
-    params.not_after = (SystemTime::now() + 3650 * DAY).into();
-    Ok((params.self_signed(&key)?.pem(), Secret::new(key.serialize_pem())))
+    let (key, params) = (rsa_key()?, params("kubernetes", "kubernetes", DAY, 3650 * DAY)?);
+    Ok((as_authority(params).self_signed(&key)?.pem(), Secret::new(key.serialize_pem())))
+}
+
+/// A chain and its key, with the names and dates that a kubelet gives its own. The CA's key is thrown away.
+pub fn self_signed_server(host: &str) -> Result<(String, Secret)> {
+    let (now, hour) = (jiff::Timestamp::now().as_second(), DAY / 24);
+    let params = |name: String| params(&name, host, hour, 365 * DAY - hour);
+    let make = || {
+        let (key, ca_key, mut ca) =
+            (rsa_key()?, KeyPair::generate()?, as_authority(params(format!("{host}-ca@{now}"))?));
+        ca.subject_alt_names.clear();
+        let mut server = params(format!("{host}@{now}"))?;
+        server.is_ca = IsCa::ExplicitNoCa;
+        server.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        server.use_authority_key_identifier_extension = true;
+        let chain = server.signed_by(&key, &Issuer::from_params(&ca, &ca_key))?.pem() + &ca.self_signed(&ca_key)?.pem();
+        Ok((chain, Secret::new(key.serialize_pem())))
+    };
+    make().map_err(|error: rcgen::Error| Failure::host(format!("cannot make a certificate: {error}")))
+}
+
+fn rsa_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, rcgen::RsaKeySize::_2048)
+}
+
+fn params(name: &str, host: &str, backdated: Duration, lasts: Duration) -> Result<CertificateParams, rcgen::Error> {
+    let mut params = CertificateParams::new([host.to_owned()])?;
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    params.key_usages = vec![DigitalSignature, KeyEncipherment];
+    (params.not_before, params.not_after) =
+        ((SystemTime::now() - backdated).into(), (SystemTime::now() + lasts).into());
+    Ok(params)
+}
+
+fn as_authority(mut params: CertificateParams) -> CertificateParams {
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages.push(KeyCertSign);
+    params
 }
 
 fn random<const N: usize>() -> Result<[u8; N]> {

@@ -109,6 +109,13 @@ impl Settings {
         self.get("register-node", "registerNode") != Some("false")
     }
 
+    /// And keeps it in the usual place.
+    pub fn signs_own_serving_certificate(&self) -> bool {
+        self.get("rotate-server-certificates", "serverTLSBootstrap").is_none_or(|is_on| is_on == "false")
+            && self.get("tls-cert-file", "tlsCertFile").is_none_or(str::is_empty)
+            && self.flag("cert-dir").is_none()
+    }
+
     pub fn node_ips(&self) -> &str {
         self.get("node-ip", "nodeIP").unwrap_or_default()
     }

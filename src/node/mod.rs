@@ -15,3 +15,4 @@ pub mod membership;
 pub mod patches;
 pub mod pods;
 pub mod runtime;
+pub mod serving_certificate;

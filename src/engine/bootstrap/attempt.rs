@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::cluster::own_kubeconfig;
@@ -15,10 +16,11 @@ use crate::checks::verify;
 use crate::engine::context::{Context, Next};
 use crate::engine::output::{Exited, run_kubeadm};
 use crate::engine::progress::{Phase, Source};
-use crate::host::{Root, paths};
+use crate::host::{Root, fs, paths};
 use crate::kubeadm::{Action, Cluster, Role, output};
 use crate::node::copies::Copies;
 use crate::node::leftovers::{self, Baseline};
+use crate::node::serving_certificate::ServingCertificate;
 use crate::node::{kubelet, pods};
 
 /// Gives nothing if kubeadm has succeeded.
@@ -52,9 +54,12 @@ pub async fn run(cx: &Context<'_>, job: &Job, cluster: &Cluster) -> Result<Optio
         }
     })?;
     let mut copies = Copies::load(root)?;
-    let mut is_past_preflight = false;
+    let (mut is_past_preflight, kubelet_starts) = (false, Notify::new());
     let arguments = job.arguments(&config, &plan.skipped_phases, &plan.ignored_checks);
-    let kubeadm = run_kubeadm(cx, &job.kubeadm.path, arguments, |phase| {
+    let kubeadm = run_kubeadm(cx, &job.kubeadm.path, arguments, |phase, line| {
+        if output::starts_kubelet(line) {
+            kubelet_starts.notify_one();
+        }
         is_past_preflight |= phase != Phase::Preflight && phase != Phase::of_kubeadm("init");
         if is_past_preflight {
             cx.progress.set_cause(Source::Cluster, None);
@@ -65,6 +70,7 @@ pub async fn run(cx: &Context<'_>, job: &Job, cluster: &Cluster) -> Result<Optio
         biased;
         exited = kubeadm => exited.map(Ok),
         failed = keep_copies(root, job, &mut copies, baseline) => match failed? {},
+        never = prepare_kubelet(root, job, &kubelet_starts) => match never {},
         () = watch::discovery(cx, job) => Ok(Err(Next::Again)),
         next = etcd::watch(cx, job, baseline) => next.map(Err),
     };
@@ -117,6 +123,22 @@ async fn kubeconfig_to_use(cx: &Context<'_>, job: &Job) -> Option<&'static str> 
         cx.progress.warn("the Node registered with an earlier config, and keeps that one's labels and taints");
     }
     Some(own)
+}
+
+/// It only saves time: a kubelet that finds no certificate makes its own.
+async fn prepare_kubelet(root: &Root, job: &Job, kubelet_starts: &Notify) -> Infallible {
+    let ([first, second], name) = ([root.clone(), root.clone()], job.intent.node_name.clone());
+    let prepared = async {
+        let Some(made) = fs::in_background(move || ServingCertificate::make(&first, &name)).await? else {
+            return Ok(());
+        };
+        kubelet_starts.notified().await;
+        fs::in_background(move || made.install(&second)).await
+    };
+    if root.is_real() {
+        prepared.await.unwrap_or_else(|failure| tracing::debug!("{failure}"));
+    }
+    std::future::pending().await
 }
 
 async fn keep_copies(root: &Root, job: &Job, copies: &mut Copies, baseline: &Baseline) -> Result<Infallible> {

@@ -70,7 +70,7 @@ pub async fn round(cx: &Context<'_>, force: bool) -> Result<Next> {
     // Without it kubeadm does not wait for a cluster that no longer knows us.
     fs::remove(&root.at(paths::ADMIN_CONF))?;
     if let Exited::Killed(failure) | Exited::Failed(failure) =
-        run_kubeadm(cx, &kubeadm.path, words, |phase| cx.progress.enter(phase)).await?
+        run_kubeadm(cx, &kubeadm.path, words, |phase, _| cx.progress.enter(phase)).await?
     {
         return Err(failure);
     }

@@ -245,7 +245,7 @@ impl Job<'_> {
             return Ok(());
         }
         let arguments = self.asked.arguments(is_first, &phases, runs, &cx.root.at(PATCHES_DIR).to_string_lossy());
-        match run_kubeadm(cx, &program, arguments, |phase| cx.progress.enter(phase)).await? {
+        match run_kubeadm(cx, &program, arguments, |phase, _| cx.progress.enter(phase)).await? {
             Exited::Well => Ok(()),
             Exited::Killed(failure) | Exited::Failed(failure) => Err(failure),
         }
