@@ -22,6 +22,7 @@ use crate::net::obstacle::Obstacle;
 use crate::net::pace::FIRST_CONNECT_TIMEOUT;
 use crate::node::kubelet;
 
+const CERTIFICATE_REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests?limit=1";
 const LOCAL_LOOK: Duration = Duration::from_millis(20);
 /// A healthy kubelet has its certificate by then, and the cluster is spared our probe.
 const HEAD_START: Duration = Duration::from_secs(1);
@@ -55,7 +56,7 @@ pub async fn follow(cx: &Context<'_>, job: &Job, registered: &Registered) -> Inf
         let (asked, was_up) = (Instant::now(), server.outage.failed_probes == 0);
         let probe = async {
             server.route.check(&client, if was_up { FIRST_CONNECT_TIMEOUT } else { cx.connect_timeout() }).await?;
-            look(cx.root, &client, config.node_name(), was_up).await
+            look(cx.root, &client, &config, was_up).await
         };
         match probe.await {
             Ok(Some(node)) => break node,
@@ -129,8 +130,17 @@ async fn await_certificate(root: &Root, limit: Duration) {
 }
 
 /// Gives the Node if it is ours. Without a certificate there is no name, and only the server can be checked.
-async fn look(root: &Root, client: &Client, name: Option<String>, may_wait: bool) -> Result<Option<Json>, http::Error> {
-    let Some(name) = name else { return client.get("/readyz").await.map(|_| None) };
+async fn look(root: &Root, client: &Client, config: &Kubeconfig, may_wait: bool) -> Result<Option<Json>, http::Error> {
+    let Some(name) = config.node_name() else {
+        return match client.get("/readyz").await {
+            // Our own server takes the kubelet's request for a certificate a second before it is ready.
+            Err(error) if config.is_local() && error.fault == Fault::Status(500) => {
+                client.get(CERTIFICATE_REQUESTS).await.map_err(|_| error)
+            }
+            ready => ready,
+        }
+        .map(|_| None);
+    };
     if may_wait {
         return kube::await_node(client, &name, |node| kubelet::has_posted(root, node)).await;
     }
