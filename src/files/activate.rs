@@ -76,12 +76,9 @@ pub async fn restart(
         }
     }
     let pods: Vec<_> = ordered.iter().filter_map(|(_, name)| name.strip_prefix(static_pods::PREFIX)).collect();
-    if first_failure.is_none()
-        && let Err((pod, why)) = static_pods::restart(root, &pods, changed).await
-    {
-        first_failure = Some(Failure::new(Reason::RestartFailed, format!("{pod} did not come back: {why}")));
-    }
-    first_failure.map_or_else(|| Ok(ordered.into_iter().map(|(_, unit)| unit.clone()).collect()), Err)
+    first_failure.map_or(Ok(()), Err)?;
+    static_pods::restart(root, &pods, changed).await?;
+    Ok(ordered.into_iter().map(|(_, unit)| unit.clone()).collect())
 }
 
 /// This may be the service itself, so it comes after the apply has been recorded as done.

@@ -1,14 +1,25 @@
 //! Makes a plan's changes so that a crash at any point is finished, or a failure undone.
 
 use std::path::Path;
+use std::pin::pin;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
 
 use super::record::{Snapshot, Undo};
-use super::{Files, Plan, activate, static_pods};
+use super::{Change, Files, Plan, activate, stand_in, static_pods};
 use crate::base::failure::{Failure, Result};
 use crate::format::args::Component;
+use crate::host::systemd::Systemd;
 use crate::host::{backups, fs, paths};
-use crate::node::certificates;
+use crate::net::pace::random_seed;
 use crate::node::pods::manifest_path;
+use crate::node::{certificates, kubelet, membership};
+
+/// The kubelet would start a stand-in after 10 s at the earliest, so a new one takes its place well before that.
+const STAND_IN_LASTS: Duration = Duration::from_secs(3);
+/// It takes this long from a container's exit until the kubelet is done with its pod.
+const KUBELET_CLEANUP: Duration = Duration::from_millis(1200);
 
 impl Files<'_> {
     /// Gives the units that it restarted.
@@ -21,7 +32,7 @@ impl Files<'_> {
         if self.record == untouched && !was_interrupted {
             return Ok(Vec::new());
         }
-        if !was_interrupted && !plan.changes.iter().any(super::Change::writes) {
+        if !was_interrupted && !plan.changes.iter().any(Change::writes) {
             return self.commit().map(|()| Vec::new());
         }
         self.save()?;
@@ -87,23 +98,64 @@ impl Files<'_> {
     }
 
     async fn write_all(&self, plan: &Plan) -> Result<()> {
-        let etcd = manifest_path(Component::Etcd);
-        let mut writes: Vec<_> = plan.changes.iter().filter(|change| change.writes()).collect();
+        let writes = plan.changes.iter().filter(|change| change.writes());
+        backups::keep_all(self.root, writes.clone().map(|change| change.path.as_path()))?;
         // A pod starts as soon as its manifest is there, and must find its other files.
-        writes.sort_by_key(|change| (change.path.starts_with(paths::MANIFESTS), change.path == etcd));
-        backups::keep_all(self.root, writes.iter().map(|change| change.path.as_path()))?;
-        for change in writes {
-            if change.path == etcd {
-                let changed = Vec::from_iter(self.record.pending.keys());
-                static_pods::prepare_for_etcd(self.root, &self.record.owed_restarts, &changed).await?;
-            }
-            if self.snapshot(&change.path)? != change.before {
-                return Err(Failure::host(format!("{} changed while the agent was at work", change.path.display())));
-            }
-            tracing::info!("{} {}", if change.after.is_some() { "writing" } else { "removing" }, change.path.display());
-            self.put(&change.path, change.after.as_ref())?;
+        let (mut manifests, others): (Vec<_>, Vec<_>) =
+            writes.partition(|change| change.path.starts_with(paths::MANIFESTS));
+        others.into_iter().try_for_each(|change| self.write(change))?;
+        self.stop_replaced_components(&manifests).await?;
+        manifests.sort_by_key(|change| change.path != manifest_path(Component::Etcd));
+        manifests.into_iter().try_for_each(|change| self.write(change))
+    }
+
+    fn write(&self, change: &Change) -> Result<()> {
+        self.check_unchanged(change)?;
+        tracing::info!("{} {}", if change.after.is_some() { "writing" } else { "removing" }, change.path.display());
+        self.put(&change.path, change.after.as_ref())
+    }
+
+    fn check_unchanged(&self, Change { path, before, .. }: &Change) -> Result<()> {
+        let current = self.snapshot(path)?;
+        if current == *before || stand_in::is_for(current.as_ref(), before.as_ref()) {
+            return Ok(());
         }
+        Err(Failure::host(format!("{} changed while the agent was at work", path.display())))
+    }
+
+    /// The API server goes first, so that it still has etcd for the requests in hand.
+    async fn stop_replaced_components(&self, manifests: &[&Change]) -> Result<()> {
+        let Self { root, record, .. } = self;
+        let owes = |component| record.owed_restarts.contains(&static_pods::name_of(component));
+        let change_of = |component| manifests.iter().find(|change| change.path == manifest_path(component));
+        let mut replaced = Vec::from(Component::CONTROL_PLANE);
+        replaced.retain(|component| owes(*component) && change_of(*component).is_some());
+        if replaced.is_empty() || Systemd::of(root).is_none() || kubelet::credentials(root).is_none() {
+            return Ok(());
+        }
+        let stand_in = |component| change_of(component).map_or(Ok(()), |change| self.put_stand_in(change));
+        let (changed, has_etcd) = (Vec::from_iter(record.pending.keys()), replaced.contains(&Component::Etcd));
+        if replaced.contains(&Component::ApiServer) || (has_etcd && owes(Component::ApiServer)) {
+            let mut stopped = pin!(static_pods::stop(root, &[Component::ApiServer], &changed));
+            stand_in(Component::ApiServer)?;
+            while timeout(STAND_IN_LASTS, &mut stopped).await.is_err() {
+                stand_in(Component::ApiServer)?;
+            }
+        }
+        if has_etcd {
+            membership::check_other_voters(root).await?;
+        }
+        replaced.retain(|component| *component != Component::ApiServer);
+        replaced.iter().copied().try_for_each(stand_in)?;
+        static_pods::stop(root, &replaced, &changed).await;
+        sleep(KUBELET_CLEANUP).await;
         Ok(())
+    }
+
+    fn put_stand_in(&self, change: &Change) -> Result<()> {
+        self.check_unchanged(change)?;
+        let stand_in = change.before.as_ref().and_then(|old| stand_in::of(old, random_seed()));
+        stand_in.map_or(Ok(()), |stand_in| self.put(&change.path, Some(&stand_in)))
     }
 
     fn put(&self, path: &Path, file: Option<&Snapshot>) -> Result<()> {
@@ -120,7 +172,7 @@ impl Files<'_> {
         }
         let (current, undo) = (self.snapshot(&path).ok().flatten(), self.record.pending.get(&path));
         let old = undo.and_then(|undo| undo.file.as_ref()).filter(|old| Some(*old) != current.as_ref());
-        let is_written = old.is_some();
+        let is_written = old.is_some() && !stand_in::is_for(current.as_ref(), old);
         let why = static_pods::why_etcd_stays(self.root, old.map(|file| &file.bytes.0[..])).await;
         if why.is_some() {
             self.record.owed_restarts.remove(&name);
@@ -143,7 +195,10 @@ impl Files<'_> {
             let digest = current.as_ref().map(Snapshot::digest);
             let earlier = undo.latest.as_ref().map(|step| step.file.as_ref().map(Snapshot::digest));
             // What someone else has written meanwhile stays.
-            let is_ours = digest == undo.target || Some(&digest) == earlier.as_ref();
+            let replaced = undo.latest.as_ref().map_or(&undo.file, |step| &step.file);
+            let is_ours = digest == undo.target
+                || Some(&digest) == earlier.as_ref()
+                || stand_in::is_for(current.as_ref(), replaced.as_ref());
             if is_ours && current != undo.file {
                 if undo.file.as_ref().is_some_and(|old| certificates::has_expired(&old.bytes.0)) {
                     exception = exception.or(Some("certificates that had expired stay renewed"));

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::record::{Applied, Bytes, Record, Snapshot, Undo};
+use super::stand_in;
 use crate::base::failure::Result;
 use crate::config::request::LastInputs;
 use crate::config::scrub;
@@ -29,15 +30,18 @@ impl<'a> Files<'a> {
         let mut files = Self { root, record, is_half_written: false, staged: BTreeMap::new(), _lock: None };
         // A write that a crash prevented must not be remembered as made.
         for (path, mut undo) in std::mem::take(&mut files.record.pending) {
-            let digest = files.snapshot(&path).ok().flatten().as_ref().map(Snapshot::digest);
+            let current = files.snapshot(&path).ok().flatten();
+            let digest = current.as_ref().map(Snapshot::digest);
             let latest = undo.latest.take();
             let step = latest.as_deref().unwrap_or(&undo);
-            let is_unwritten = digest != undo.target && digest == step.file.as_ref().map(Snapshot::digest);
+            let is_stand_in = stand_in::is_for(current.as_ref(), step.file.as_ref());
+            let is_unwritten =
+                is_stand_in || (digest != undo.target && digest == step.file.as_ref().map(Snapshot::digest));
             if is_unwritten {
                 files.is_half_written = true;
                 files.remember(&path, step.applied.clone());
             }
-            if !is_unwritten || latest.is_some() {
+            if !is_unwritten || is_stand_in || latest.is_some() {
                 let target = if is_unwritten { digest } else { undo.target.clone() };
                 files.record.pending.insert(path, Undo { target, ..undo });
             }

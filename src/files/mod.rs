@@ -15,6 +15,7 @@ mod reconcile;
 mod record;
 mod sensitive;
 mod spec;
+mod stand_in;
 pub mod static_pods;
 
 pub use kubelet_env::read_kubelet_env;

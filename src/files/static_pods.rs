@@ -6,9 +6,9 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::base::failure::Result;
+use crate::base::failure::{Failure, Reason, Result};
 use crate::format::args::Component;
-use crate::host::systemd::Systemd;
+use crate::host::systemd::{KUBELET, Systemd};
 use crate::host::{Root, paths};
 use crate::net::cri::Container;
 use crate::net::http::{Client, Tls, Trust};
@@ -58,6 +58,10 @@ impl Pod {
         Some(Self { path, manifest, component, since: written.unwrap_or_else(SystemTime::now), has_new_manifest })
     }
 
+    fn failed(&self, why: &str) -> Failure {
+        Failure::new(Reason::RestartFailed, format!("{} did not come back: {why}", self.manifest.name()))
+    }
+
     /// The latest start of each container.
     fn containers(&self, survey: &Survey) -> Vec<Option<Container>> {
         let names = self.manifest.containers().iter().filter_map(|container| container.get_str("name"));
@@ -65,8 +69,15 @@ impl Pod {
     }
 
     async fn old(&self, root: &Root) -> Vec<Container> {
-        let containers = self.containers(&Survey::take(root).await).into_iter().flatten();
-        containers.filter(|container| container.created() < self.since).collect()
+        let (survey, mut old) = (Survey::take(root).await, Vec::new());
+        for name in self.manifest.containers().iter().filter_map(|container| container.get_str("name")) {
+            let mut starts = survey.starts(self.manifest.name(), name);
+            let latest = starts.pop();
+            // A new kubelet starts its pod beside the one that the kubelet before it has left.
+            starts.retain(|start| start.is_running());
+            old.extend(starts.into_iter().chain(latest).filter(|start| start.created() < self.since).cloned());
+        }
+        old
     }
 
     async fn stop(&self, root: &Root) {
@@ -139,34 +150,53 @@ impl Pod {
     }
 }
 
-/// For just before etcd's manifest is written. The old API server gets to finish what it has in hand.
-pub async fn prepare_for_etcd(root: &Root, restarts: &BTreeSet<String>, changed: &[&PathBuf]) -> Result<()> {
-    if Systemd::of(root).is_none() {
-        return Ok(());
+/// For components whose manifests are about to be replaced.
+pub async fn stop(root: &Root, components: &[Component], changed: &[&PathBuf]) {
+    for pod in components.iter().filter_map(|component| Pod::find(root, component.program(), changed)) {
+        pod.stop(root).await;
     }
-    if let Some(server) = Pod::find(root, Component::ApiServer.program(), changed)
-        && restarts.contains(&name_of(Component::ApiServer))
-    {
-        server.stop(root).await;
-    }
-    membership::check_other_voters(root).await
 }
 
-/// `names` are without the prefix. Gives the first that does not come back, and why.
-pub async fn restart(root: &Root, names: &[&str], changed: &[&PathBuf]) -> Result<(), (String, String)> {
+/// `names` are without the prefix.
+pub async fn restart(root: &Root, names: &[&str], changed: &[&PathBuf]) -> Result<()> {
+    let pods = in_starting_order(root, names, changed);
+    stop_all(root, &pods).await?;
+    until_all_ready(root, &pods).await
+}
+
+/// For a kubelet of a new minor version that has only just come up. It knows each static pod by another hash, and is
+/// about to kill the running ones with 2 s of grace, all at once. It is stopped while they end in order.
+pub async fn hand_over(root: &Root) -> Result<()> {
+    let Some(systemd) = Systemd::of(root) else { return Ok(()) };
+    tracing::info!("restarting the control plane for the new kubelet");
+    let stop = async {
+        let pods = in_starting_order(root, &Component::CONTROL_PLANE.map(Component::program), &[]);
+        stop_all(root, &pods).await.map(|()| pods)
+    };
+    let pods = systemd.without(KUBELET, 3 * GRACE, stop).await??;
+    until_all_ready(root, &pods).await
+}
+
+fn in_starting_order(root: &Root, names: &[&str], changed: &[&PathBuf]) -> Vec<Pod> {
     let mut pods: Vec<_> = names.iter().filter_map(|name| Pod::find(root, name, changed)).collect();
     let place = |pod: &Pod| Component::CONTROL_PLANE.iter().position(|component| Some(*component) == pod.component);
     pods.sort_by_key(|pod| place(pod).unwrap_or(usize::MAX));
+    pods
+}
+
+async fn stop_all(root: &Root, pods: &[Pod]) -> Result<()> {
     for pod in pods.iter().rev() {
         if pod.component == Some(Component::Etcd) && !pod.has_new_manifest && !pod.old(root).await.is_empty() {
-            membership::check_other_voters(root)
-                .await
-                .map_err(|failure| (pod.manifest.name().to_owned(), failure.message))?;
+            membership::check_other_voters(root).await.map_err(|failure| pod.failed(&failure.message))?;
         }
         pod.stop(root).await;
     }
-    for pod in &pods {
-        pod.until_ready(root).await.map_err(|why| (pod.manifest.name().to_owned(), why))?;
+    Ok(())
+}
+
+async fn until_all_ready(root: &Root, pods: &[Pod]) -> Result<()> {
+    for pod in pods {
+        pod.until_ready(root).await.map_err(|why| pod.failed(&why))?;
     }
     Ok(())
 }

@@ -80,6 +80,21 @@ impl Systemd {
         self.control(&["restart", "--", unit]).await
     }
 
+    /// Stops a unit while `work` lasts. Should this process die meanwhile, a timer starts it after `limit`.
+    pub async fn without<T>(self, unit: &str, limit: Duration, work: impl Future<Output = T>) -> Result<T> {
+        let timer = format!("kubeadm-agent-starts-{unit}.timer");
+        let cancel = async || drop(self.control(&["stop", "--", &timer]).await);
+        cancel().await;
+        let (name, after) = (format!("--unit={timer}"), format!("--on-active={}", limit.as_secs()));
+        let words = [&name, &after, "--collect", "--timer-property=AccuracySec=1", "systemctl", "start", "--", unit];
+        Command::new("systemd-run", words).output(QUERY_LIMIT).await?;
+        self.control(&["stop", "--", unit]).await?;
+        let done = work.await;
+        self.control(&["start", "--", unit]).await?;
+        cancel().await;
+        Ok(done)
+    }
+
     async fn show(self, unit: &str, properties: &str) -> Result<Properties> {
         let args = ["show", "--property", properties, "--", unit];
         Command::new("systemctl", args).output(QUERY_LIMIT).await.map(Properties)

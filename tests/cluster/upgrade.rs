@@ -76,6 +76,12 @@ fn one_node(cluster: &Cluster) {
 
     let certificate = node.read("/etc/kubernetes/pki/apiserver.crt");
     node.sh(&upgrade());
+    // The new kubelet makes each static pod anew, which has to be over by now.
+    let processes = || ["etcd", "kube-apiserver"].map(|program| command_line(&node, program));
+    let at_the_end = processes();
+    sleep(seconds(6.0));
+    assert_eq!(processes(), at_the_end);
+    assert!(!node.sh("cat /etc/kubernetes/manifests/*; systemctl list-timers").contains("kubeadm-agent"));
     assert_upgraded(&node, 1);
     assert_has(&node.read("/etc/kubernetes/manifests/kube-scheduler.yaml"), &["by-the-user"]);
     assert_ne!(node.read("/etc/kubernetes/pki/apiserver.crt"), certificate);
@@ -130,10 +136,11 @@ pub type Phases = [(&'static str, f64)];
 const PHASES: &Phases = &[
     ("download", 0.5),
     ("control-plane", 1.0),
-    ("control-plane", 14.0),
+    ("control-plane", 11.0),
     ("upgrade", 0.5),
     ("kubelet-start", 0.1),
     ("kubelet", 1.5),
+    ("kubelet", 11.0),
     ("verify", 1.0),
 ];
 

@@ -12,7 +12,7 @@ use super::{decide, lease, manifests, renew};
 use crate::base::failure::{Failure, Reason, Result};
 use crate::base::logs;
 use crate::checks::upgrade::{self as checks, CONFIG_MAP, UNDER_WAY};
-use crate::checks::verify::{Expected, SLOWEST_START};
+use crate::checks::verify::{Expected, SLOWEST_START, own_node};
 use crate::config::inputs::Config;
 use crate::engine::apply::Wanted;
 use crate::engine::context::{Context, Next};
@@ -21,7 +21,7 @@ use crate::engine::output::{Exited, run_kubeadm};
 use crate::engine::progress::Phase;
 use crate::engine::state::{Joined, Milestone};
 use crate::engine::verify;
-use crate::files::Files;
+use crate::files::{Files, static_pods};
 use crate::format::args::Component;
 use crate::format::yaml::Node;
 use crate::host::fs::{self, Access};
@@ -32,7 +32,7 @@ use crate::kubeadm::{PATCHES_DIR, Role, Version};
 use crate::net::kube;
 use crate::node::binaries::{self, Staged};
 use crate::node::pods::{Manifest, manifest_path};
-use crate::node::{health, kubelet, patches, runtime};
+use crate::node::{health, kubelet, membership, patches, runtime};
 
 /// kubeadm writes these in place.
 const KUBELET_FILES: [&str; 4] =
@@ -251,6 +251,13 @@ impl Job<'_> {
         }
     }
 
+    /// Whether the kubelet that runs at this moment already has the new minor version.
+    async fn runs_new_minor(&self) -> bool {
+        let node = own_node(self.cx.root, &self.config.proxies, true).await;
+        node.is_ok_and(|node| kubelet_version(&node).parse() == Ok(self.target))
+            && kubelet::check(self.cx.root).await.is_ok()
+    }
+
     async fn finish(&self, role: Role) -> Result<()> {
         let (cx, root) = (self.cx, self.cx.root);
         let mut files = Files::lock(root).await?;
@@ -276,6 +283,10 @@ impl Job<'_> {
             cx.reach(Milestone::KubeadmDone)?;
         }
         cx.progress.enter(Phase::Kubelet);
+        let restarts_pods = role == Role::ControlPlane && self.upgrades_kubelet && !self.runs_new_minor().await;
+        if restarts_pods {
+            membership::check_other_voters(root).await?;
+        }
         self.binaries.install(root, "kubeadm").await?;
         if self.upgrades_kubelet && self.binaries.missing().contains(&"kubelet") {
             cx.reach(Milestone::KubeletReplaced)?;
@@ -289,7 +300,9 @@ impl Job<'_> {
             {
                 kubelet::restart(root, "it has been upgraded").await;
             }
-            kubelet::wait_for(root, kubelet::check_stays_up, SLOWEST_START).await
+            // Only a kubelet that is known to start is worth stopping the control plane for.
+            kubelet::wait_for(root, kubelet::check_stays_up, SLOWEST_START).await?;
+            if restarts_pods { static_pods::hand_over(root).await } else { Ok(()) }
         };
         if let Err(failure) = restarted.await {
             if !is_replaced || !matches!(failure.reason, Reason::KubeletUnhealthy | Reason::RestartFailed) {
