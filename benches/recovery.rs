@@ -1,7 +1,7 @@
 //! The agent beside plain kubeadm in the lab. Needs root.
 //!
 //! `cargo bench --bench recovery -- [RUNS] [trials [TRIAL...]] [control-plane] [long-outage] [upgrade]
-//! [causes] [crowd] [footprint] [outage]`
+//! [causes] [requests] [crowd] [footprint] [outage]`
 
 #![allow(clippy::unwrap_used)]
 
@@ -15,6 +15,7 @@ mod trials;
 #[path = "../tests/cluster/versions.rs"]
 mod versions;
 
+use std::collections::BTreeMap;
 use std::thread::sleep;
 
 use lab::{Cluster, Contender, Node, agent, seconds};
@@ -65,6 +66,42 @@ fn workers(runs: usize, only: &[&String]) {
     compare("healthy", runs * 3, time);
     let product: f64 = FAULTS.iter().map(|name| compare(name, runs, time)).product();
     println!("| geometric mean of the faults | | | | {:.2}x |", product.powf(1.0 / FAULTS.len() as f64));
+}
+
+/// What a worker's join asks of the API server, by its audit log. `benches/fleet.rs` takes these figures.
+fn requests(runs: usize) {
+    const AUDIT: &str = "apiServer:
+  extraArgs: [{name: audit-policy-file, value: /audit/policy}, {name: audit-log-path, value: /audit/log}]
+  extraVolumes: [{name: audit, hostPath: /audit, mountPath: /audit}]
+etcd:";
+    const POLICY: &str = "{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: Metadata}]}";
+    let mut cluster = Cluster::empty("bench", "1.34.3", Contender::Agent);
+    cluster.lab.run(&["start", "cp1"]);
+    cluster.lab.feed(&["put", "cp1", "/audit/policy"], POLICY.as_bytes());
+    cluster.up(|config| config.replace("etcd:", AUDIT));
+    cluster.settle();
+    for contender in CONTENDERS {
+        cluster.contender = contender;
+        let mut counts = BTreeMap::<String, usize>::new();
+        for _ in 0..runs {
+            let node = cluster.worker();
+            cluster.sh(": > /audit/log");
+            node.begin();
+            node.joined();
+            sleep(seconds(2.0));
+            let log = cluster.sh("cat /audit/log");
+            let events = log.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+            for event in events.filter(|event| event["stage"] == "RequestReceived") {
+                let program = event["userAgent"].as_str().unwrap_or_default().split('/').next().unwrap();
+                if program.starts_with("kube") && event["sourceIPs"][0] == "10.77.0.1" {
+                    *counts.entry(program.to_owned()).or_default() += 1;
+                }
+            }
+        }
+        for (program, count) in counts.iter().filter(|(program, _)| *program != "kubectl") {
+            println!("{contender:?}: {:.1} requests by {program}", *count as f64 / runs as f64);
+        }
+    }
 }
 
 /// Fifteen workers wait out one outage.
@@ -237,13 +274,14 @@ fn main() {
             trial(&cluster("bench", contender), spread).as_secs_f64()
         });
     };
-    let all: [(_, &dyn Fn()); 9] = [
+    let all: [(_, &dyn Fn()); 10] = [
         ("trials", &|| workers(runs, &only)),
         ("control-plane", &control_plane),
         ("long-outage", &|| long_outage(runs)),
         ("upgrade", &|| upgrade(runs)),
         ("causes", &causes),
         ("causes", &reported_causes),
+        ("requests", &|| requests(runs)),
         ("crowd", &crowd),
         ("footprint", &footprint),
         ("outage", &outage),

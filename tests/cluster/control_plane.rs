@@ -5,6 +5,7 @@ use std::thread::sleep;
 use crate::crashes::tear;
 use crate::lab::{Cluster, Node, SENTINEL, assert_has, seconds, until};
 use crate::trials::{stall_as_learner, with_cas_on_disk};
+use crate::upgrade::assert_refused;
 use crate::{Scenario, scenario};
 
 const ETCD_MANIFEST: &str = "/etc/kubernetes/manifests/etcd.yaml";
@@ -267,6 +268,10 @@ fn external_etcd(cluster: &Cluster) {
     node.power_cycle(|| ());
     node.joined();
     assert!(!node.has(ETCD_MANIFEST));
+
+    node.sh("kubeadm-agent leave");
+    assert!(!cluster.kubectl("get nodes").contains("cp2") && !node.has("/etc/kubernetes/pki/ca.key"));
+    assert_refused(&cluster.first(), "kubeadm-agent leave", &["LastControlPlane"]);
 }
 
 fn ipv6(cluster: &Cluster) {

@@ -3,6 +3,8 @@
 use crate::kernel::run_pod;
 use crate::lab::{CONFIG, Cluster, Lab, Node, SENTINEL, assert_has, project_file, until};
 use crate::safety::kubelet_layer;
+use crate::upgrade::assert_refused;
+use crate::versions::{OLD, SKIP};
 use crate::{Scenario, scenario};
 
 const DOWNLOADS: &str = "/var/lib/kubeadm-agent/downloads";
@@ -14,6 +16,8 @@ pub fn all() -> Vec<Scenario> {
         scenario("own-stock-control-plane", control_plane),
         scenario("own-stock-wrong-checksum", wrong_checksum),
         scenario("own-stock-power-cut", power_cut),
+        scenario("own-stock-proxy", proxy),
+        scenario("own-stock-upgrade", upgrade),
         scenario("own-stock-node-address", node_address),
         scenario("own-stock-containerd-2", containerd_2),
         scenario("vm-stock", vm),
@@ -133,6 +137,38 @@ fn power_cut(cluster: &Cluster) {
     node.joined();
     let size: u64 = node.sh("stat -c%s /usr/local/bin/kubeadm").trim().parse().unwrap();
     assert!((1..size).contains(&sent(&node, "kubeadm")), "the download did not resume");
+}
+
+fn proxy(cluster: &Cluster) {
+    start(cluster);
+    let mut node = stock_node(cluster, "w1", "worker", &named_version(cluster));
+    cluster.sh("echo 10.77.0.1 dl.k8s.io >> /etc/hosts; echo Port 8888 > /run/proxy.conf
+        systemd-run tinyproxy -d -c /run/proxy.conf");
+    node.command = format!("HTTPS_PROXY=http://10.77.0.11:8888 NO_PROXY=10.77.0.1 {}", node.command);
+    node.cut("refuse", 443);
+    join(&node);
+    node.sh("/usr/local/bin/kubelet --version");
+}
+
+/// The cluster is new and the worker old. The first kubelet that it downloads is kept from starting.
+fn upgrade(cluster: &Cluster) {
+    start(cluster);
+    let node = stock_node(cluster, "w1", "worker", &named_version(cluster));
+    join(&node);
+    let old = Lab { version: OLD.to_owned(), ..cluster.lab.clone() };
+    old.run(&["build"]);
+    old.run(&["stage", "w1"]);
+    node.sh("mv /usr/bin/kubeadm /usr/bin/kubelet /usr/local/bin; systemctl restart kubelet");
+    let (drop_in, command) =
+        ("/etc/systemd/system/kubelet.service.d/old.conf", format!("kubeadm-agent upgrade {SKIP}"));
+    node.put(drop_in, format!("[Service]\nExecStartPre=sh -c 'kubelet --version | grep {OLD}'\n"));
+    node.sh("systemctl daemon-reload");
+    assert_refused(&node, &command, &["RestartFailed", "the old kubelet is back"]);
+    assert_has(&node.sh("kubelet --version; systemctl is-active kubelet"), &[OLD]);
+
+    node.sh(&format!("rm {drop_in}; systemctl daemon-reload; {command}"));
+    assert_eq!(node.object()["status"]["nodeInfo"]["kubeletVersion"], format!("v{}", cluster.lab.version));
+    assert_has(&node.sh("kubeadm version"), &[&cluster.lab.version]);
 }
 
 fn node_address(cluster: &Cluster) {

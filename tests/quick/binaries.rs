@@ -1,6 +1,8 @@
 //! Downloads of kubeadm and the kubelet, from a mirror on loopback.
 
+use std::fs::Permissions;
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use kubeadm_agent::base::failure::{Failure, Reason};
@@ -155,6 +157,23 @@ fn a_packages_binary_is_used_but_never_replaced() {
     assert_eq!(failure.reason, Reason::BinaryOwnedByPackage);
     assert_has(&failure.message, &["k8s-node", "v1.33.1"]);
     assert_eq!(install(&sandbox, &settings, "v1.33.1"), Ok(false));
+}
+
+#[test]
+fn only_a_clear_no_from_rpm_lets_a_binary_be_replaced() {
+    let (old, new) = (program("v1.33.1"), program("v1.34.3"));
+    for (answer, expected) in [
+        ("echo kubelet", Err(Reason::BinaryOwnedByPackage)),
+        ("echo 'error: cannot open Packages database' >&2; exit 1", Err(Reason::HostError)),
+        (r#"echo "file $4 is not owned by any package"; exit 1"#, Ok(true)),
+    ] {
+        let sandbox = Sandbox::new();
+        install(&sandbox, &pinned(&mirror(&old), &old), "v1.33.1").unwrap();
+        sandbox.put("/usr/bin/rpm", format!("#!/bin/sh\n{answer}\n"));
+        std::fs::set_permissions(sandbox.path("/usr/bin/rpm"), Permissions::from_mode(0o755)).unwrap();
+        let result = install(&sandbox, &pinned(&mirror(&new), &new), "v1.34.3");
+        assert_eq!(result.map_err(|failure| failure.reason), expected);
+    }
 }
 
 #[test]
