@@ -165,10 +165,10 @@ pub fn names_a_secret(name: &str) -> bool {
         "secretkey",
         "keydata",
     ];
-    let name = name.to_ascii_lowercase();
     let last_word = name.rsplit(['-', '_', '.']).next().unwrap_or_default();
-    let letters = name.replace(['-', '_', '.'], "");
-    ["auth", "pass", "psk"].contains(&last_word) || ENDINGS.iter().any(|ending| letters.ends_with(ending))
+    let backwards = || name.bytes().rev().filter(|byte| !b"-_.".contains(byte)).map(|byte| byte.to_ascii_lowercase());
+    ["auth", "pass", "psk"].iter().any(|word| last_word.eq_ignore_ascii_case(word))
+        || ENDINGS.iter().any(|ending| backwards().take(ending.len()).eq(ending.bytes().rev()))
 }
 
 #[cfg(test)]

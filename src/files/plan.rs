@@ -1,5 +1,6 @@
 //! Works out what each managed file becomes. No effects: `apply` makes exactly these changes.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
@@ -171,7 +172,7 @@ pub fn merged_text(syntax: Syntax, bytes: &[u8], parts: &[Part]) -> Result<Strin
     let text = fs::text(&name, bytes)?;
     let current = syntax.parse(&name, &text)?;
     let outcome = merge::reconcile(&current, &documents(syntax, parts)?, &[], &current, Rules::SETS_ALL)?;
-    Ok(syntax.rewrite(&text, &outcome.documents, &texts(parts))?)
+    Ok(syntax.rewrite_parsed(&text, &current, &outcome.documents, &texts(parts))?)
 }
 
 fn texts(parts: &[Part]) -> Vec<&str> {
@@ -295,7 +296,9 @@ impl Sides<'_> {
             .map(|content| if let Some(Content::Keys { parts, .. }) = content { &parts[..] } else { &[] });
         let text_of = |bytes: Option<&Bytes>| fs::text(&name, bytes.map_or(&[], |bytes| &bytes.0));
         let (text, base_text) = (text_of(self.current)?, text_of(self.base)?);
-        let (mut current, base) = (syntax.parse(&name, &text)?, syntax.parse(&name, &base_text)?);
+        let parsed = syntax.parse(&name, &text)?;
+        let base = if base_text == text { Cow::Borrowed(&parsed) } else { Cow::Owned(syntax.parse(&name, &base_text)?) };
+        let mut current = Cow::Borrowed(&parsed);
         let (mut wanted, last) = (documents(syntax, parts)?, documents(syntax, last_parts)?);
         if let (Format::Toml, Some(wanted), true) =
             (syntax.format, wanted.first_mut(), containerd_version::is_config(syntax.path))
@@ -305,7 +308,7 @@ impl Sides<'_> {
                 .map_err(|fault| Failure::config(format!("{name}: {fault}")))?;
         }
         if syntax.path == Path::new(crate::host::paths::KUBELET_CONFIG) && self.current.is_some() {
-            last.iter().chain(&wanted).for_each(|ours| respell(&mut current[0], ours));
+            last.iter().chain(&wanted).for_each(|ours| respell(&mut current.to_mut()[0], ours));
         }
         let outcome = merge::reconcile(&current, &wanted, &last, &base, rules)?;
         let is_blank = |documents: &[Node]| {
@@ -313,24 +316,23 @@ impl Sides<'_> {
         };
         // Starting again from the original gives back its very bytes for the keys that are no longer wanted.
         let from_base = || {
-            syntax
-                .rewrite(&base_text, &outcome.documents, &texts(parts))
-                .ok()
-                .filter(|_| is_pristine && !last.is_empty())
+            let rewrite = || syntax.rewrite_parsed(&base_text, &base, &outcome.documents, &texts(parts)).ok();
+            (is_pristine && !last.is_empty()).then(rewrite)?
         };
+        let rewrite = |wanted: &[Node], examples: &[&str]| syntax.rewrite_parsed(&text, &parsed, wanted, examples);
         let bytes = if self.base.is_none() && is_blank(&outcome.documents) && (is_pristine || self.current.is_none()) {
             None
-        } else if outcome.documents == current {
+        } else if outcome.documents == *current {
             self.current.cloned()
         } else {
-            let text = from_base().map_or_else(|| syntax.rewrite(&text, &outcome.documents, &texts(parts)), Ok)?;
+            let text = from_base().map_or_else(|| rewrite(&outcome.documents, &texts(parts)), Ok)?;
             Some(Bytes(text.into_bytes()))
         };
         let base = if is_pristine || self.current.is_none() {
             self.base.cloned()
         } else {
             let undone = merge::reconcile(&current, &[], &last, &base, Rules::SETS_ALL)?.documents;
-            let text = syntax.rewrite(&text, &undone, &[&base_text])?;
+            let text = rewrite(&undone, &[&base_text])?;
             (self.base.is_some() || !is_blank(&undone)).then(|| Bytes(text.into_bytes()))
         };
         Ok(Merged { bytes, base, conflicts: outcome.conflicts })

@@ -21,6 +21,7 @@ mod unit_file;
 mod words;
 mod yaml_block;
 
+use std::borrow::Cow;
 use std::path::Path;
 
 use schemars::JsonSchema;
@@ -116,6 +117,11 @@ impl Syntax<'_> {
     ///
     /// A null document is removed. `examples` are texts whose spelling new lines may copy.
     pub fn rewrite(self, text: &str, wanted: &[Node], examples: &[&str]) -> Result<String, Error> {
+        self.rewrite_parsed(text, &self.parse(&self.path.to_string_lossy(), text)?, wanted, examples)
+    }
+
+    /// The same, for a caller that has just had `parse` read `text`.
+    pub fn rewrite_parsed(self, text: &str, parsed: &[Node], wanted: &[Node], examples: &[&str]) -> Result<String, Error> {
         if self.format == Format::StaticPod {
             let mut plain = wanted.to_vec();
             plain.iter_mut().for_each(static_pod::unfold);
@@ -124,13 +130,12 @@ impl Syntax<'_> {
         let name = self.path.to_string_lossy();
         let (framing, mut text) = Framing::of(text);
         let has_content = |document: &&Node| !document.is_null() && document.as_map().is_none_or(|map| !map.is_empty());
-        let mut wanted = wanted.to_vec();
+        let (mut current, mut wanted) = (Cow::Borrowed(parsed), Cow::Borrowed(wanted));
         if self.format == Format::Systemd {
-            wanted.iter_mut().for_each(systemd::drop_empty_directives);
+            wanted.to_mut().iter_mut().for_each(systemd::drop_empty_directives);
         }
         let examples: Vec<_> = examples.iter().map(|example| Framing::of(example).1).collect();
         let examples: &[_] = &Vec::from_iter(examples.iter().map(String::as_str));
-        let mut current = self.parse_plain(&name, &text, Role::File)?;
         for _ in 0..PASSES {
             if current.iter().filter(has_content).eq(wanted.iter().filter(has_content)) {
                 return Ok(framing.restore(text));
@@ -146,9 +151,11 @@ impl Syntax<'_> {
                 Format::Systemd => systemd::rewrite(&text, &current[0], &wanted[0], examples),
                 Format::KubeletFlags => kubelet_flags::rewrite(&text, &wanted[0]),
             };
-            wanted.retain(|document| !document.is_null());
+            if wanted.iter().any(Node::is_null) {
+                wanted.to_mut().retain(|document| !document.is_null());
+            }
             let Ok(reread) = self.parse_plain(&name, &text, Role::File) else { break };
-            current = reread;
+            current = Cow::Owned(reread);
         }
         Err(Origin::named(&name)
             .error("cannot make this change in place without touching other keys; use merge: Replace"))

@@ -13,7 +13,12 @@ pub fn from_node<T: DeserializeOwned>(node: &Node) -> Result<T, Error> {
 pub fn suggestion<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let tolerance = if name.len() < 6 { 1 } else { 2 };
     let name = name.to_lowercase();
-    let comparable = known.into_iter().filter(|known| known.len().abs_diff(name.len()) <= tolerance);
+    // An edit changes the length by one at most, and brings one letter and takes one. That is much quicker to test.
+    let letters = |word: &str| word.bytes().fold(0u32, |set, byte| set | 1 << (byte % 32));
+    let own = letters(&name);
+    let comparable = known.into_iter().filter(|known| {
+        known.len().abs_diff(name.len()) <= tolerance && (own ^ letters(known)).count_ones() as usize <= 2 * tolerance
+    });
     let distances = comparable.map(|known| (strsim::osa_distance(&name, &known.to_lowercase()), known));
     distances.min().filter(|(distance, _)| *distance <= tolerance).map(|(_, known)| known)
 }
