@@ -47,7 +47,7 @@ impl<'a> Context<'a> {
     pub fn new(root: &'a Root, publisher: &'a Publisher, state: State) -> Self {
         Self {
             root,
-            progress: Progress::new(publisher, state.status.cause()),
+            progress: Progress::new(publisher, publisher.snapshot().cause().or(state.status.cause())),
             deadline: Deadline::new(Duration::from_millis(state.spent_millis)),
             started_at: SystemTime::now(),
             state: RefCell::new(state),
