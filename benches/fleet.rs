@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use kubeadm_agent::net::http::{Error, Fault};
-use kubeadm_agent::net::pace::Pace;
+use kubeadm_agent::net::pace::{Pace, after_throttled_report};
 use tokio::time::{Instant, sleep};
 
 const NODES: u64 = 5000;
@@ -54,6 +54,14 @@ impl Server {
         }
     }
 
+    async fn as_report(&self, requests: u32, random: &mut fastrand::Rng) {
+        for _ in 0..requests {
+            while self.request().await.is_err() {
+                sleep(after_throttled_report(random.u64(..))).await;
+            }
+        }
+    }
+
     async fn as_agent(&self, requests: u32, pace: &mut Pace) {
         for _ in 0..requests {
             while let Err(error) = self.request().await {
@@ -64,14 +72,14 @@ impl Server {
 }
 
 async fn node(server: Arc<Server>, number: u64, has_agent: bool) -> Instant {
-    let (mut pace, agents) =
-        (Pace::new(fastrand::Rng::with_seed(number).u64(..)), |requests| if has_agent { requests } else { 0 });
+    let mut random = fastrand::Rng::with_seed(number);
+    let (mut pace, agents) = (Pace::new(random.u64(..)), |requests| if has_agent { requests } else { 0 });
     sleep(BOOT_WINDOW.mul_f64(number as f64 / NODES as f64)).await;
     server.as_agent(agents(GATE_REQUESTS), &mut pace).await;
     server.as_client_go(KUBEADM_REQUESTS + KUBELET_REQUESTS).await;
     server.as_agent(agents(VERIFY_REQUESTS), &mut pace).await;
     let joined = Instant::now();
-    server.as_agent(agents(REPORT_REQUESTS), &mut pace).await;
+    server.as_report(agents(REPORT_REQUESTS), &mut random).await;
     joined
 }
 

@@ -50,7 +50,11 @@ static SHAPES: [Shape; 8] = [
     // PEM in base64, as kubeconfigs hold it.
     shape!(|t| t.contains("LS0tLS1CRUdJTi"), r"LS0tLS1CRUdJTi[A-Za-z0-9+/=]*", hide),
     shape!(|t| t.contains("://") && t.contains(['@', '?']), r#"://[^\s"<>`]+"#, hide_in_url),
-    shape!(|t| t.contains('@') && t.to_ascii_lowercase().contains("_proxy="), r#"(?<before>(?i:_proxy)=["']?)[^/:@\s]*:[^\s/]*(?<after>@)"#, hide),
+    shape!(
+        |t| t.contains('@') && t.to_ascii_lowercase().contains("_proxy="),
+        r#"(?<before>(?i:_proxy)=["']?)[^/:@\s]*:[^\s/]*(?<after>@)"#,
+        hide
+    ),
     shape!(|t| has_run(t, 16), r"(?<before>[a-z0-9]{6}\.)[a-z0-9]{16}\b", hide_token),
     // A certificate key. A digest has its algorithm and a colon in front, a container ID a slash.
     shape!(|t| has_run(t, 64), r#"(?<before>(^|[\s="'\[,]|[Kk]ey:))[0-9a-fA-F]{64}\b"#, hide),

@@ -297,7 +297,8 @@ impl Sides<'_> {
         let text_of = |bytes: Option<&Bytes>| fs::text(&name, bytes.map_or(&[], |bytes| &bytes.0));
         let (text, base_text) = (text_of(self.current)?, text_of(self.base)?);
         let parsed = syntax.parse(&name, &text)?;
-        let base = if base_text == text { Cow::Borrowed(&parsed) } else { Cow::Owned(syntax.parse(&name, &base_text)?) };
+        let base =
+            if base_text == text { Cow::Borrowed(&parsed) } else { Cow::Owned(syntax.parse(&name, &base_text)?) };
         let mut current = Cow::Borrowed(&parsed);
         let (mut wanted, last) = (documents(syntax, parts)?, documents(syntax, last_parts)?);
         if let (Format::Toml, Some(wanted), true) =

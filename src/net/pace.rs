@@ -17,6 +17,7 @@ const BRISK: Duration = Duration::from_millis(900);
 const BRISK_PROBES: usize = 30;
 /// A mean of 6 s, a little slower than kubeadm's own 5 s poll.
 const SLOWEST: Duration = Duration::from_secs(4);
+const GIVING_WAY: Duration = Duration::from_secs(40);
 
 /// How long to wait for a connection to a server that has not failed yet.
 pub const FIRST_CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
@@ -29,6 +30,11 @@ pub fn random_seed() -> u64 {
 pub fn exponential(from: Duration, factor: f32, to: Duration, seed: u64) -> ExponentialBackoff {
     let builder = ExponentialBuilder::new().with_min_delay(from).with_factor(factor).with_max_delay(to);
     builder.with_jitter().with_jitter_seed(seed).without_max_times().build()
+}
+
+/// How long a mere report waits once the server has throttled it, so that other nodes' joins go first.
+pub fn after_throttled_report(seed: u64) -> Duration {
+    exponential(GIVING_WAY, 1.0, GIVING_WAY, seed).next().unwrap_or(GIVING_WAY)
 }
 
 /// Paces the probes of one server: quick while an outage is young, slow once it is old or the server is struggling.

@@ -121,7 +121,13 @@ impl Syntax<'_> {
     }
 
     /// The same, for a caller that has just had `parse` read `text`.
-    pub fn rewrite_parsed(self, text: &str, parsed: &[Node], wanted: &[Node], examples: &[&str]) -> Result<String, Error> {
+    pub fn rewrite_parsed(
+        self,
+        text: &str,
+        parsed: &[Node],
+        wanted: &[Node],
+        examples: &[&str],
+    ) -> Result<String, Error> {
         if self.format == Format::StaticPod {
             let mut plain = wanted.to_vec();
             plain.iter_mut().for_each(static_pod::unfold);

@@ -8,7 +8,7 @@ use super::{Channel, event};
 use crate::config::agent::Report;
 use crate::host::Root;
 use crate::net::http::{self, Fault};
-use crate::net::kube;
+use crate::net::{kube, pace};
 use crate::node::kubelet;
 use crate::status::publisher::Published;
 use crate::status::{Condition, State};
@@ -31,6 +31,15 @@ impl Channel for Reporter<'_> {
     const SLOWEST: Duration = Duration::from_secs(40);
 
     async fn deliver(&mut self, published: &Published, report: &Report) -> Result<(), http::Error> {
+        self.write(published, report).await.map_err(|error| {
+            let pause = (error.fault == Fault::Status(429)).then(|| pace::after_throttled_report(pace::random_seed()));
+            http::Error { retry_after: error.retry_after.max(pause), ..error }
+        })
+    }
+}
+
+impl Reporter<'_> {
+    async fn write(&mut self, published: &Published, report: &Report) -> Result<(), http::Error> {
         let Published { status, proxies, owns_node, .. } = published;
         // A join that is getting on has nothing to say yet, and a server that cannot be reached needs no more callers.
         let is_quiet = matches!(status.state, State::Pending | State::Running)
