@@ -35,8 +35,8 @@ fn recorded(configuration: &Node) -> Result<Version> {
 /// The tag of each API server's image, by its node.
 pub async fn api_servers(admin: &Client) -> Result<Vec<(String, String)>, http::Error> {
     let tagged = |pod: &Json| {
-        let image = pod["spec"]["containers"][0]["image"].as_str()?.split('@').next()?;
-        Some((pod["spec"]["nodeName"].as_str()?.to_owned(), image.rsplit_once(':')?.1.to_owned()))
+        let tag = crate::kubeadm::images::tag(pod["spec"]["containers"][0]["image"].as_str()?)?;
+        Some((pod["spec"]["nodeName"].as_str()?.to_owned(), tag.to_owned()))
     };
     Ok(kube::list(admin, API_SERVER_PODS).await?.iter().filter_map(tagged).collect())
 }

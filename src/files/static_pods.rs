@@ -10,6 +10,7 @@ use crate::base::failure::{Failure, Reason, Result};
 use crate::format::args::Component;
 use crate::host::systemd::{KUBELET, Systemd};
 use crate::host::{Root, paths};
+use crate::kubeadm::images;
 use crate::net::cri::Container;
 use crate::net::http::{Client, Tls, Trust};
 use crate::node::pods::{self, Manifest, Survey};
@@ -203,7 +204,7 @@ async fn until_all_ready(root: &Root, pods: &[Pod]) -> Result<()> {
 
 /// Why a rollback has to leave etcd as it runs, if it has to. `old` is its last manifest, if that has been replaced.
 pub async fn why_etcd_stays(root: &Root, old: Option<&[u8]>) -> Option<&'static str> {
-    let minor = |pod: Manifest| Some(pod.image().split('@').next()?.rsplit_once(':')?.1.split('.').nth(1)?.to_owned());
+    let minor = |pod: Manifest| images::release(pod.image()).map(|[_, minor, _]| minor);
     let old = old.and_then(|bytes| Manifest::parse(&String::from_utf8_lossy(bytes)));
     if old.is_some_and(|old| minor(old) != Manifest::read(root, Component::Etcd).and_then(minor)) {
         // After a reboot or during an election, it may have upgraded its data and not vote at this moment.

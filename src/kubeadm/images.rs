@@ -10,6 +10,16 @@ pub fn repository(configuration: &Node) -> &str {
     configuration.get_str("imageRepository").filter(|name| !name.is_empty()).unwrap_or(USUAL_REPOSITORY)
 }
 
+pub fn tag(image: &str) -> Option<&str> {
+    Some(image.split('@').next()?.rsplit('/').next()?.split_once(':')?.1)
+}
+
+/// The three numbers of a tag like 3.5.16-0.
+pub fn release(image: &str) -> Option<[u32; 3]> {
+    let mut numbers = tag(image)?.trim_start_matches('v').split(['.', '-']).map(|number| number.parse().ok());
+    Some([numbers.next()??, numbers.next()??, numbers.next()??])
+}
+
 /// Those whose names are known without kubeadm. `release` is like v1.34.3.
 pub fn known(role: Role, configuration: &Node, release: &str) -> Vec<String> {
     let repository = repository(configuration);
@@ -43,6 +53,13 @@ pub fn others(listed: &str, configuration: &Node) -> Vec<String> {
 mod tests {
     use super::*;
     use crate::format::yaml::parse;
+
+    #[test]
+    fn a_registrys_port_and_a_digest_are_no_tag() {
+        let images = ["r:5000/etcd:v3.5.16-0@sha256:1", "r:5000/etcd", "etcd@sha256:1", "etcd:latest"];
+        assert_eq!(images.map(tag), [Some("v3.5.16-0"), None, None, Some("latest")]);
+        assert_eq!(images.map(release), [Some([3, 5, 16]), None, None, None]);
+    }
 
     #[test]
     fn only_what_the_cluster_uses_is_named() {

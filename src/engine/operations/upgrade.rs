@@ -28,7 +28,7 @@ use crate::host::fs::{self, Access};
 use crate::host::process::Command;
 use crate::host::{Root, backups, paths, store};
 use crate::kubeadm::upgrade::{Upgrade, phases};
-use crate::kubeadm::{PATCHES_DIR, Role, Version};
+use crate::kubeadm::{PATCHES_DIR, Role, Version, images};
 use crate::net::kube;
 use crate::node::binaries::{self, Staged};
 use crate::node::pods::{Manifest, manifest_path};
@@ -197,7 +197,7 @@ impl Job<'_> {
         let image = |text: &str| Manifest::parse(text).map(|pod| pod.image().to_owned()).unwrap_or_default();
         let (etcd, old_etcd) = (manifest_path(Component::Etcd), Manifest::read(root, Component::Etcd));
         match old_etcd.zip(staged.get(&etcd).map(|new| image(new))) {
-            Some((old, new)) if etcd_release(&new) < etcd_release(old.image()) => drop(staged.remove(&etcd)),
+            Some((old, new)) if images::release(&new) < images::release(old.image()) => drop(staged.remove(&etcd)),
             Some((old, new)) if new != old.image() => back_up_etcd(root, &old).await?,
             _ => {}
         }
@@ -331,12 +331,6 @@ impl Job<'_> {
 
 fn kubelet_version(node: &Json) -> &str {
     node["status"]["nodeInfo"]["kubeletVersion"].as_str().unwrap_or_default()
-}
-
-/// Nothing for an image without a version in its tag.
-fn etcd_release(image: &str) -> Option<Vec<u32>> {
-    let tag = image.split('@').next()?.rsplit_once(':')?.1.trim_start_matches('v');
-    tag.split(['.', '-']).take(3).map(|number| number.parse().ok()).collect()
 }
 
 /// A copy of the live files, as kubeadm makes one.
