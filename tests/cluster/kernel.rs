@@ -76,12 +76,6 @@ fn hold_back_writes(node: &Node) {
     node.sh("sync; sysctl vm.dirty_writeback_centisecs=0 vm.dirty_ratio=60 vm.dirty_background_ratio=50");
 }
 
-fn cut_the_power(node: &Node) {
-    node.sh("echo text > /var/unsynced");
-    node.power_cycle(|| ());
-    assert_eq!(node.sh("cat /var/unsynced 2> /dev/null || true"), "", "the page cache was not lost");
-}
-
 /// Once before the kubelet has run, and once when it has its certificate. kubeadm is stopped there until the cut.
 fn cut_mid_join(cluster: &Cluster) {
     start(cluster);
@@ -97,10 +91,16 @@ fn cut_mid_join(cluster: &Cluster) {
         node.sh("systemctl stop kubelet; systemctl daemon-reload");
         hold_back_writes(&node);
         node.layer("label", "extraArgs: {kubelet: {node-labels: tier=gpu}}");
+        // Unmounting the probe's sandbox syncs the disk, so that has to be over before kubeadm writes.
+        node.cut("refuse", 6443);
         node.begin();
+        let has_probed = || node.try_sh("journalctl -u containerd | grep 'RemovePodSandbox.*returns'").0 == 0;
+        until("the probe's end", 1.0, || has_probed().then_some(()));
+        node.mend();
         node.await_file(last_file);
-        cut_the_power(&node);
+        node.power_cycle(|| ());
         node.joined();
+        assert_has(&node.sh("journalctl -bu kubeadm-agent"), &["restoring /etc/kubernetes/pki/ca.crt from its copy"]);
         assert!(node.status()["attempt"].as_u64() > Some(1));
         assert_eq!(node.object()["metadata"]["labels"]["tier"], "gpu");
     }
@@ -114,7 +114,9 @@ fn cut_after_success(cluster: &Cluster) {
     node.begin();
     assert_eq!(node.exit_code(), 0);
     let before = node.sh(files);
-    cut_the_power(&node);
+    node.sh("echo text > /var/unsynced");
+    node.power_cycle(|| ());
+    assert_eq!(node.sh("cat /var/unsynced 2> /dev/null || true"), "", "the page cache was not lost");
     node.await_file(SENTINEL);
     assert_eq!((node.sh(files), node.status()["attempt"].as_u64()), (before, Some(1)));
     assert_eq!(node.object()["status"]["nodeInfo"]["bootID"], node.read("/proc/sys/kernel/random/boot_id").trim());

@@ -47,7 +47,7 @@ const ON_OLDEST: [&str; 7] = [
     "init-with-layers",
 ];
 /// What CI leaves to `--all`, to stay within its time.
-const NOT_IN_CI: [&str; 29] = [
+const NOT_IN_CI: [&str; 31] = [
     "vm-cut-mid-join",
     "vm-cut-after-success",
     "vm-swap",
@@ -77,6 +77,8 @@ const NOT_IN_CI: [&str; 29] = [
     "own-stock-node-address",
     "own-stock-containerd-2",
     "own-stock-worker",
+    "own-stock-proxy",
+    "own-stock-upgrade",
 ];
 
 pub type Scenario = (&'static str, Box<dyn Fn(&Cluster) + Sync>);
