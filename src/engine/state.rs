@@ -87,6 +87,8 @@ pub enum Milestone {
     KubeadmDone,
     /// The kubelet's binary is one that the agent has put there, so the old one can go back.
     KubeletReplaced,
+    /// A kubelet of a new minor version is being started, and the control plane has to restart for it.
+    HandingOver,
     /// The cluster ends with this node.
     IsLast,
     MemberGone,

@@ -135,16 +135,16 @@ impl Files<'_> {
         }
         let stand_in = |component| change_of(component).map_or(Ok(()), |change| self.put_stand_in(change));
         let (changed, has_etcd) = (Vec::from_iter(record.pending.keys()), replaced.contains(&Component::Etcd));
+        let check_voters = async || if has_etcd { membership::check_other_voters(root).await } else { Ok(()) };
         if replaced.contains(&Component::ApiServer) || (has_etcd && owes(Component::ApiServer)) {
+            check_voters().await?;
             let mut stopped = pin!(static_pods::stop(root, &[Component::ApiServer], &changed));
             stand_in(Component::ApiServer)?;
             while timeout(STAND_IN_LASTS, &mut stopped).await.is_err() {
                 stand_in(Component::ApiServer)?;
             }
         }
-        if has_etcd {
-            membership::check_other_voters(root).await?;
-        }
+        check_voters().await?;
         replaced.retain(|component| *component != Component::ApiServer);
         replaced.iter().copied().try_for_each(stand_in)?;
         static_pods::stop(root, &replaced, &changed).await;
@@ -172,7 +172,8 @@ impl Files<'_> {
         }
         let (current, undo) = (self.snapshot(&path).ok().flatten(), self.record.pending.get(&path));
         let old = undo.and_then(|undo| undo.file.as_ref()).filter(|old| Some(*old) != current.as_ref());
-        let is_written = old.is_some() && !stand_in::is_for(current.as_ref(), old);
+        let is_touched = old.is_some();
+        let is_written = is_touched && !stand_in::is_for(current.as_ref(), old);
         let why = static_pods::why_etcd_stays(self.root, old.map(|file| &file.bytes.0[..])).await;
         if why.is_some() {
             self.record.owed_restarts.remove(&name);
@@ -181,7 +182,7 @@ impl Files<'_> {
             }
             self.save()?;
         }
-        Ok(why.filter(|_| is_written))
+        Ok(why.filter(|_| is_touched))
     }
 
     /// If a file cannot be put back, the record keeps the apply as unfinished and no unit is restarted. Gives what

@@ -1,7 +1,7 @@
 //! Restarts static pods on their new files, and waits until they are ready.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use tokio::time::{Instant, sleep, timeout};
@@ -45,18 +45,24 @@ struct Pod {
     component: Option<Component>,
     /// A container from before this runs on the old files.
     since: SystemTime,
-    /// The kubelet then stops it by itself.
-    has_new_manifest: bool,
+    /// When its manifest was written, if that is among the changed files.
+    rewritten: Option<SystemTime>,
 }
 
 impl Pod {
     fn find(root: &Root, name: &str, changed: &[&PathBuf]) -> Option<Self> {
         let (path, manifest) = pods::manifests(root).into_iter().find(|(_, manifest)| manifest.name() == name)?;
-        let has_new_manifest = changed.contains(&&path);
-        let files = changed.iter().filter(|file| ***file == path || !file.starts_with(paths::MANIFESTS));
-        let written = files.filter_map(|file| root.follow(file).metadata().ok()?.modified().ok()).max();
+        let written_at = |file: &Path| root.follow(file).metadata().ok()?.modified().ok();
+        let rewritten = written_at(&path).filter(|_| changed.contains(&&path));
+        let others = changed.iter().filter(|file| !file.starts_with(paths::MANIFESTS));
+        let since = others.filter_map(|file| written_at(file)).chain(rewritten).max().unwrap_or_else(SystemTime::now);
         let component = Component::CONTROL_PLANE.into_iter().find(|component| component.program() == name);
-        Some(Self { path, manifest, component, since: written.unwrap_or_else(SystemTime::now), has_new_manifest })
+        Some(Self { path, manifest, component, since, rewritten })
+    }
+
+    /// Whether the kubelet stops them by itself. A rollback also names manifests that were never written.
+    fn has_new_manifest(&self, old: &[Container]) -> bool {
+        self.rewritten.is_some_and(|written| old.iter().all(|container| container.created() < written))
     }
 
     fn failed(&self, why: &str) -> Failure {
@@ -86,14 +92,13 @@ impl Pod {
             return;
         };
         let old = self.old(root).await;
+        let has_new_manifest = self.has_new_manifest(&old);
         let stop =
             async |grace| drop(futures_util::future::join_all(old.iter().map(|old| runtime.stop(old, grace))).await);
         let stopped = async {
             // A second SIGTERM would end an API server at once.
             let since = Instant::now();
-            while self.has_new_manifest
-                && since.elapsed() < GRACE
-                && self.old(root).await.iter().any(Container::is_running)
+            while has_new_manifest && since.elapsed() < GRACE && self.old(root).await.iter().any(Container::is_running)
             {
                 sleep(LOOK).await;
             }
@@ -104,7 +109,7 @@ impl Pod {
             () = self.drained(root), if self.component == Some(Component::ApiServer) => stop(Duration::ZERO).await,
         }
         // The kubelet would hold a restart within the same pod back, as after a crash.
-        for container in old.iter().filter(|_| !self.has_new_manifest) {
+        for container in old.iter().filter(|_| !has_new_manifest) {
             let _ = runtime.remove_container(container).await;
         }
     }
@@ -172,9 +177,20 @@ pub async fn hand_over(root: &Root) -> Result<()> {
     tracing::info!("restarting the control plane for the new kubelet");
     let stop = async {
         let pods = in_starting_order(root, &Component::CONTROL_PLANE.map(Component::program), &[]);
-        stop_all(root, &pods).await.map(|()| pods)
+        for pod in pods.iter().rev() {
+            // The kubelet restarts etcd in any case, so a voter that has gone down just now can only be waited for.
+            let since = Instant::now();
+            while pod.component == Some(Component::Etcd)
+                && since.elapsed() < 2 * GRACE
+                && membership::check_other_voters(root).await.is_err()
+            {
+                sleep(LOOK).await;
+            }
+            pod.stop(root).await;
+        }
+        pods
     };
-    let pods = systemd.without(KUBELET, 3 * GRACE, stop).await??;
+    let pods = systemd.without(KUBELET, 4 * GRACE, stop).await?;
     until_all_ready(root, &pods).await
 }
 
@@ -187,7 +203,8 @@ fn in_starting_order(root: &Root, names: &[&str], changed: &[&PathBuf]) -> Vec<P
 
 async fn stop_all(root: &Root, pods: &[Pod]) -> Result<()> {
     for pod in pods.iter().rev() {
-        if pod.component == Some(Component::Etcd) && !pod.has_new_manifest && !pod.old(root).await.is_empty() {
+        let old = pod.old(root).await;
+        if pod.component == Some(Component::Etcd) && !old.is_empty() && !pod.has_new_manifest(&old) {
             membership::check_other_voters(root).await.map_err(|failure| pod.failed(&failure.message))?;
         }
         pod.stop(root).await;

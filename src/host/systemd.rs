@@ -67,6 +67,10 @@ impl Unit {
     }
 }
 
+fn timer_of(unit: &str) -> String {
+    format!("kubeadm-agent-starts-{unit}.timer")
+}
+
 impl Systemd {
     pub fn of(root: &Root) -> Option<Self> {
         (root.is_real() && sd_notify::booted().unwrap_or(false)).then_some(Self(()))
@@ -82,17 +86,21 @@ impl Systemd {
 
     /// Stops a unit while `work` lasts. Should this process die meanwhile, a timer starts it after `limit`.
     pub async fn without<T>(self, unit: &str, limit: Duration, work: impl Future<Output = T>) -> Result<T> {
-        let timer = format!("kubeadm-agent-starts-{unit}.timer");
-        let cancel = async || drop(self.control(&["stop", "--", &timer]).await);
-        cancel().await;
-        let (name, after) = (format!("--unit={timer}"), format!("--on-active={}", limit.as_secs()));
+        let (name, after) = (format!("--unit={}", timer_of(unit)), format!("--on-active={}", limit.as_secs()));
         let words = [&name, &after, "--collect", "--timer-property=AccuracySec=1", "systemctl", "start", "--", unit];
         Command::new("systemd-run", words).output(QUERY_LIMIT).await?;
         self.control(&["stop", "--", unit]).await?;
         let done = work.await;
+        self.bring_back(unit).await.map(|()| done)
+    }
+
+    /// Ends a `without` at once. Does nothing if there is none.
+    pub async fn bring_back(self, unit: &str) -> Result<()> {
+        if self.unit(&timer_of(unit)).await?.active_state != "active" {
+            return Ok(());
+        }
         self.control(&["start", "--", unit]).await?;
-        cancel().await;
-        Ok(done)
+        self.control(&["stop", "--", &timer_of(unit)]).await
     }
 
     async fn show(self, unit: &str, properties: &str) -> Result<Properties> {

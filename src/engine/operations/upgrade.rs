@@ -26,6 +26,7 @@ use crate::format::args::Component;
 use crate::format::yaml::Node;
 use crate::host::fs::{self, Access};
 use crate::host::process::Command;
+use crate::host::systemd::{KUBELET, Systemd};
 use crate::host::{Root, backups, paths, store};
 use crate::kubeadm::upgrade::{Upgrade, phases};
 use crate::kubeadm::{PATCHES_DIR, Role, Version, images};
@@ -52,6 +53,7 @@ struct Job<'a> {
 
 pub async fn round(cx: &Context<'_>, asked: &Upgrade) -> Result<Next> {
     let root = cx.root;
+    release_kubelet(root).await?;
     if restore_kubelet_files(root)? {
         kubelet::restart(root, "its files were restored").await;
     }
@@ -91,11 +93,18 @@ pub async fn round(cx: &Context<'_>, asked: &Upgrade) -> Result<Next> {
 }
 
 pub async fn stand_down(cx: &Context<'_>) -> Result<()> {
+    release_kubelet(cx.root).await?;
     restore_kubelet_files(cx.root)?;
     if cx.has_reached(Milestone::IsFirst) {
         announce(cx.root, &cx.read_config(), None).await;
     }
     super::stand_down(cx).await
+}
+
+/// A hand-over that was broken off has left it stopped, and the API with it.
+async fn release_kubelet(root: &Root) -> Result<()> {
+    let Some(systemd) = Systemd::of(root) else { return Ok(()) };
+    systemd.bring_back(KUBELET).await
 }
 
 /// Tells workers that are waiting for the control planes. They lose only patience if it fails.
@@ -209,7 +218,7 @@ impl Job<'_> {
         let wanted = self.wanted(&files).await?;
         let mut planned = wanted.checked_plan(root, &files).await?;
         // The kubelet has its turn later. It may already be one that cannot start on its old flags.
-        planned.plan.changes.retain(|change| !change.restarts().contains(crate::host::systemd::KUBELET));
+        planned.plan.changes.retain(|change| !change.restarts().contains(KUBELET));
         if !self.asked.keeps_certificates && planned.restarts_control_plane() {
             files.plan_certificates(&mut planned.plan, None, |_| true, renew::validity_period(configuration))?;
         }
@@ -283,9 +292,11 @@ impl Job<'_> {
             cx.reach(Milestone::KubeadmDone)?;
         }
         cx.progress.enter(Phase::Kubelet);
-        let restarts_pods = role == Role::ControlPlane && self.upgrades_kubelet && !self.runs_new_minor().await;
+        let restarts_pods = cx.has_reached(Milestone::HandingOver)
+            || (role == Role::ControlPlane && self.upgrades_kubelet && !self.runs_new_minor().await);
         if restarts_pods {
             membership::check_other_voters(root).await?;
+            cx.reach(Milestone::HandingOver)?;
         }
         self.binaries.install(root, "kubeadm").await?;
         if self.upgrades_kubelet && self.binaries.missing().contains(&"kubelet") {
@@ -296,8 +307,7 @@ impl Job<'_> {
         let wanted = self.wanted(&files).await?;
         let restarted = async {
             let planned = wanted.checked_plan(root, &files).await?;
-            if !wanted.apply(root, &mut files, &planned).await?.iter().any(|unit| unit == crate::host::systemd::KUBELET)
-            {
+            if !wanted.apply(root, &mut files, &planned).await?.iter().any(|unit| unit == KUBELET) {
                 kubelet::restart(root, "it has been upgraded").await;
             }
             // Only a kubelet that is known to start is worth stopping the control plane for.
@@ -313,6 +323,7 @@ impl Job<'_> {
             return Err(Failure::new(Reason::RestartFailed, failure.message)
                 .hint("correct that and upgrade again; the old kubelet is back"));
         }
+        cx.save(|state| state.milestones.retain(|milestone| *milestone != Milestone::HandingOver))?;
         cx.progress.enter(Phase::Verify);
         let expected = Expected::of_joined(&self.config, &cx.state().request, role);
         crate::checks::verify::check_sandbox(root, &expected).await?;
