@@ -16,10 +16,11 @@ const NODES: u64 = 5000;
 const BOOT_WINDOW: Duration = Duration::from_secs(10);
 /// Requests a second. Past that the server answers 429 with `Retry-After: 1`, as priority and fairness does.
 const CAPACITY: u32 = 500;
+/// These counts are those of `cargo bench --bench recovery -- requests`.
 const KUBEADM_REQUESTS: u32 = 6;
-const KUBELET_REQUESTS: u32 = 10;
-/// cluster-info and the Node.
-const GATE_REQUESTS: u32 = 2;
+const KUBELET_REQUESTS: u32 = 50;
+/// cluster-info, the Node and the kubelet's config.
+const GATE_REQUESTS: u32 = 3;
 /// The watch for the Node.
 const VERIFY_REQUESTS: u32 = 1;
 /// The Node, an Event and the condition. These follow the sentinel.

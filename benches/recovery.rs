@@ -74,7 +74,7 @@ fn requests(runs: usize) {
   extraArgs: [{name: audit-policy-file, value: /audit/policy}, {name: audit-log-path, value: /audit/log}]
   extraVolumes: [{name: audit, hostPath: /audit, mountPath: /audit}]
 etcd:";
-    const POLICY: &str = "{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: Metadata}]}";
+    const POLICY: &str = "apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: [{level: Metadata}]\n";
     let mut cluster = Cluster::empty("bench", "1.34.3", Contender::Agent);
     cluster.lab.run(&["start", "cp1"]);
     cluster.lab.feed(&["put", "cp1", "/audit/policy"], POLICY.as_bytes());
@@ -131,7 +131,8 @@ fn footprint() {
     );
     node.begin();
     node.joined();
-    sleep(seconds(5.0));
+    // Until the threads that did the join's blocking work have ended.
+    sleep(seconds(15.0));
     let process = format!("/proc/{}", node.pid_of("kubeadm-agent").trim().trim_start_matches("MainPID="));
     let on_cpu = || {
         node.sh(&format!("cut -d' ' -f1 {process}/task/*/schedstat"))
