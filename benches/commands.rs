@@ -8,7 +8,12 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-const CONFIG: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/configs/join-v1beta3.yaml");
+const CONFIG: &str = "apiVersion: kubeadm.k8s.io/v1beta3
+kind: JoinConfiguration
+discovery:
+  bootstrapToken: {apiServerEndpoint: 'api.example.com:6443', token: abcdef.0123456789abcdef, unsafeSkipCAVerification: true}
+nodeRegistration: {name: node-1, kubeletExtraArgs: {node-labels: 'zone=a,pool=general'}}
+";
 const HEADER: &str = "apiVersion: kubeadm-agent/v1\nkind: AgentConfig\n";
 
 /// The median in milliseconds. `prepare` runs before each, untimed.
@@ -56,12 +61,16 @@ fn main() {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
     let put = |name: &str, text: &str| std::fs::write(folder.join(name), text).unwrap();
+    put("config", CONFIG);
     if let Ok(kubeadm) = std::env::var("KUBEADM") {
         println!(
             "kubeadm config migrate: {:.1} ms",
-            time(&kubeadm, &format!("config migrate --old-config {CONFIG}"), folder, || ())
+            time(&kubeadm, "config migrate --old-config config", folder, || ())
         );
     }
+    let line = "new-cluster --endpoint api.example.com:6443 --kubernetes-version v1.34.3 --output new";
+    let clear = || drop(std::fs::remove_dir_all(folder.join("new")));
+    println!("new-cluster: {:.1} ms", time(&agent, line, folder, clear));
     println!("| ms with this many args | 10 | 1,000 | 10,000 | last step |");
     for command in ["render", "validate", "explain", "user-data"] {
         let times = [10, 1000, 10_000].map(|count| {
@@ -72,7 +81,7 @@ fn main() {
                 )
             };
             put("layer", &format!("{HEADER}extraArgs:\n  kubelet:\n{}", (0..count).map(arg).collect::<String>()));
-            time(&agent, &format!("{command} --kubernetes-version 1.34 --config {CONFIG} --layer layer"), folder, || ())
+            time(&agent, &format!("{command} --kubernetes-version 1.34 --config config --layer layer"), folder, || ())
         });
         row(command, times);
     }
