@@ -100,7 +100,7 @@ fn cut_mid_join(cluster: &Cluster) {
         node.await_file(last_file);
         node.power_cycle(|| ());
         node.joined();
-        assert_has(&node.sh("journalctl -bu kubeadm-agent"), &["restoring /etc/kubernetes/pki/ca.crt from its copy"]);
+        assert_has(&node.sh("journalctl -b -u kubeadm-agent"), &["restoring /etc/kubernetes/pki/ca.crt from its copy"]);
         assert!(node.status()["attempt"].as_u64() > Some(1));
         assert_eq!(node.object()["metadata"]["labels"]["tier"], "gpu");
     }
