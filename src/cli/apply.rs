@@ -125,6 +125,7 @@ pub async fn plan(root: &Root, PlanArgs { args, exit_code }: PlanArgs) -> Result
         show(&text)?;
     }
     planned.plan.check_conflicts().and(planned.plan.check_faults())?;
+    files.check_kubelet(&planned.plan).await?;
     Ok(if exit_code && has_changes(&planned, &restarts) { Exit::ChangesPending as u8 } else { SUCCESS })
 }
 

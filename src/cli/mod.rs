@@ -95,6 +95,9 @@ enum Command {
     /// Write the man pages and shell completions into a directory
     #[command(hide = true)]
     Manual { directory: PathBuf },
+    /// End once no other etcd voter is down. A kubelet that an upgrade has left stopped starts after this
+    #[command(hide = true)]
+    AwaitVoters,
 }
 
 const EXAMPLES: &[&str] = &[
@@ -218,6 +221,10 @@ async fn dispatch(Cli { root, command }: Cli, matches: &ArgMatches, unknown: Vec
         Command::Bundle(args) => status::bundle(root, args).await,
         Command::Schema(args) => manual::schema(args),
         Command::Manual { directory } => manual::write(self::command(), &directory),
+        Command::AwaitVoters => {
+            crate::node::membership::await_other_voters(root).await;
+            Ok(())
+        }
     }
     .map(|()| SUCCESS)
 }

@@ -4,19 +4,32 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use tokio::time::sleep;
+
 use super::static_pods;
 use crate::base::failure::{Failure, Reason, Result};
 use crate::format::args::Component;
 use crate::host::Root;
 use crate::host::systemd::{AGENT, KUBELET, Systemd};
 use crate::kubeadm::Role;
-use crate::node::{kubelet, runtime};
+use crate::node::{kubelet, kubelet_minor, membership, runtime};
 
 /// A unit that fails on its config does so well within this.
 const SETTLING: Duration = Duration::from_secs(1);
 const KUBELET_START: Duration = Duration::from_secs(60);
 const ETCD: &str = "etcd.service";
 const RUNTIMES: [&str; 4] = ["containerd.service", "crio.service", "docker.service", "cri-docker.service"];
+
+/// What to do if the kubelet that would start has a new minor version, and so would restart the control plane.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum NewKubelet {
+    #[default]
+    Refuse,
+    /// The files are written, and it reads them whenever someone starts it.
+    LeaveUnstarted,
+    /// It is known to be one, and this node has its turn.
+    HandOver,
+}
 
 /// What a restart has to show before it counts as done. Of several, each comes after those that it needs.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,6 +65,7 @@ pub async fn restart(
     units: &BTreeSet<String>,
     changed: &[&PathBuf],
     was_interrupted: bool,
+    new_kubelet: NewKubelet,
 ) -> Result<Vec<String>> {
     let Some(systemd) = Systemd::of(root) else { return Ok(Vec::new()) };
     if was_interrupted
@@ -65,12 +79,19 @@ pub async fn restart(
     if units.contains(&static_pods::name_of(Component::Etcd)) && systemd.unit(ETCD).await?.active_state == "active" {
         units.insert(ETCD.to_owned());
     }
+    if new_kubelet == NewKubelet::LeaveUnstarted && units.contains(KUBELET) && stays_unstarted(root).await {
+        units.remove(KUBELET);
+    }
     let ordered: BTreeSet<_> =
         units.iter().filter_map(|unit| Some((Activation::of(unit, has_joined)?, unit))).collect();
     let mut first_failure = None;
     for &(activation, unit) in ordered.iter().filter(|(activation, _)| *activation != Activation::StaticPod) {
         tracing::info!("restarting {unit}");
-        if let Err(why) = restart_one(root, systemd, activation, unit).await {
+        let restarted = match activation {
+            Activation::Kubelet => restart_kubelet(root, new_kubelet).await.map_err(|failure| failure.message),
+            _ => restart_one(root, systemd, activation, unit).await,
+        };
+        if let Err(why) = restarted {
             first_failure
                 .get_or_insert(Failure::new(Reason::RestartFailed, format!("{unit} did not come back: {why}")));
         }
@@ -91,28 +112,62 @@ pub async fn restart_agent(root: &Root, units: &BTreeSet<String>) -> Result<()> 
     }
 }
 
+async fn stays_unstarted(root: &Root) -> bool {
+    // Someone may be starting it at this moment, on the files as they were.
+    if kubelet_minor::check_restart(root).await.is_err() && !kubelet::is_stopped(root).await {
+        let _ = kubelet::wait_for(root, kubelet::check_stays_up, KUBELET_START).await;
+    }
+    let checked = kubelet_minor::check_restart(root).await;
+    checked.inspect_err(|failure| tracing::warn!("the kubelet is not restarted: {}", failure.message)).is_err()
+}
+
+/// Restarts the kubelet of a node that has joined, and waits until it stays up.
+pub async fn restart_kubelet(root: &Root, new_kubelet: NewKubelet) -> Result<()> {
+    let Some(systemd) = Systemd::of(root) else { return Ok(()) };
+    let hands_over = new_kubelet == NewKubelet::HandOver;
+    if hands_over {
+        membership::await_other_voters(root).await;
+    } else {
+        kubelet_minor::check_restart(root).await?;
+    }
+    start_anew(systemd, KUBELET).await.map_err(|why| Failure::new(Reason::KubeletUnhealthy, why))?;
+    // Only a kubelet that is known to start is worth stopping the control plane for.
+    kubelet::wait_for(root, kubelet::check_stays_up, KUBELET_START).await?;
+    if hands_over {
+        return static_pods::hand_over(root).await;
+    }
+    sleep(SETTLING).await;
+    kubelet::wait_for(root, kubelet::check_stays_up, KUBELET_START).await
+}
+
 async fn restart_one(root: &Root, systemd: Systemd, activation: Activation, unit: &str) -> Result<(), String> {
     let settings = kubelet::Settings::read(root);
     let starts_pods = async || runtime::check_sandbox(root, settings.runtime_endpoint(), Role::Worker).await;
     let started_pods = activation == Activation::Runtime && starts_pods().await.is_ok();
-    // A unit that has hit its start limit refuses to start, even with good files.
-    let _ = systemd.control(&["reset-failed", "--", unit]).await;
+    start_anew(systemd, unit).await?;
     let settled = async {
-        systemd.restart(unit).await?;
-        if activation == Activation::Kubelet {
-            kubelet::wait_for(root, kubelet::check_stays_up, KUBELET_START).await?;
-        }
         let started = systemd.unit(unit).await?;
-        tokio::time::sleep(SETTLING).await;
+        sleep(SETTLING).await;
         let now = systemd.unit(unit).await?;
         Ok::<_, Failure>(!now.has_crashed() && (now.invocation == started.invocation || now.active_state == "inactive"))
     };
     match settled.await {
         Ok(true) if started_pods => starts_pods().await.map(drop).map_err(|failure| failure.message),
         Ok(true) => Ok(()),
-        Err(failure) if failure.reason == Reason::KubeletUnhealthy || failure.message.contains("not found") => {
-            Err(failure.message)
-        }
-        _ => Err(crate::base::logs::last_error(&systemd.journal(unit, 30, "cat").await)),
+        _ => Err(last_words(systemd, unit).await),
     }
+}
+
+async fn start_anew(systemd: Systemd, unit: &str) -> Result<(), String> {
+    // A unit that has hit its start limit refuses to start, even with good files.
+    let _ = systemd.control(&["reset-failed", "--", unit]).await;
+    match systemd.restart(unit).await {
+        Ok(()) => Ok(()),
+        Err(failure) if failure.message.contains("not found") => Err(failure.message),
+        Err(_) => Err(last_words(systemd, unit).await),
+    }
+}
+
+async fn last_words(systemd: Systemd, unit: &str) -> String {
+    crate::base::logs::last_error(&systemd.journal(unit, 30, "cat").await)
 }

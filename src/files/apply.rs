@@ -7,14 +7,14 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::record::{Snapshot, Undo};
-use super::{Change, Files, Plan, activate, stand_in, static_pods};
+use super::{Change, Files, NewKubelet, Plan, activate, stand_in, static_pods};
 use crate::base::failure::{Failure, Result};
 use crate::format::args::Component;
-use crate::host::systemd::Systemd;
+use crate::host::systemd::{KUBELET, Systemd};
 use crate::host::{backups, fs, paths};
 use crate::net::pace::random_seed;
 use crate::node::pods::manifest_path;
-use crate::node::{certificates, kubelet, membership};
+use crate::node::{certificates, kubelet, kubelet_minor, membership};
 
 /// The kubelet would start a stand-in after 10 s at the earliest, so a new one takes its place well before that.
 const STAND_IN_LASTS: Duration = Duration::from_secs(3);
@@ -25,6 +25,7 @@ impl Files<'_> {
     /// Gives the units that it restarted.
     pub async fn apply(&mut self, plan: &Plan) -> Result<Vec<String>> {
         plan.check_conflicts()?;
+        self.check_kubelet(plan).await?;
         let untouched = self.record.clone();
         // Units may be running on what an interrupted apply wrote.
         let was_interrupted = !untouched.owed_restarts.is_empty() || !untouched.pending.is_empty();
@@ -42,7 +43,7 @@ impl Files<'_> {
             return Err(failure.hint("fix that and run it again; the previous files are back in place"));
         }
         let units = self.record.owed_restarts.clone();
-        match activate::restart(self.root, &units, &Vec::from_iter(self.record.pending.keys()), was_interrupted).await {
+        match self.activate(was_interrupted).await {
             Ok(restarted) => {
                 self.commit()?;
                 activate::restart_agent(self.root, &units).await.map(|()| restarted)
@@ -54,6 +55,17 @@ impl Files<'_> {
                 None => Err(failure),
             },
         }
+    }
+
+    /// Fails if the plan would start a kubelet that only an upgrade may start.
+    pub async fn check_kubelet(&self, plan: &Plan) -> Result<()> {
+        let is_checked = self.new_kubelet == NewKubelet::Refuse && plan.restarts().contains(KUBELET);
+        if is_checked { kubelet_minor::check_restart(self.root).await } else { Ok(()) }
+    }
+
+    async fn activate(&self, was_interrupted: bool) -> Result<Vec<String>> {
+        let changed = Vec::from_iter(self.record.pending.keys());
+        activate::restart(self.root, &self.record.owed_restarts, &changed, was_interrupted, self.new_kubelet).await
     }
 
     /// Ends an apply that a crash interrupted: backwards if some of its files were not written, else forwards.
@@ -213,11 +225,7 @@ impl Files<'_> {
             self.remember(&path, undo.applied);
         }
         result?;
-        let Self { root, record, .. } = &*self;
-        if restarts
-            && let Err(failure) =
-                activate::restart(root, &record.owed_restarts, &Vec::from_iter(record.pending.keys()), true).await
-        {
+        if restarts && let Err(failure) = self.activate(true).await {
             tracing::error!("with the previous files too, {}", failure.message);
         }
         self.record.pending_inputs = None;

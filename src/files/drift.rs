@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use super::{Files, Plan, plan, static_pods};
+use super::{Files, NewKubelet, Plan, plan, static_pods};
 use crate::base::failure::Result;
 use crate::config::agent::Resolve;
 
@@ -30,6 +30,7 @@ impl Drift {
     /// A kubelet that starts registers its Node again, so nothing is restarted on a node that was deleted.
     pub async fn check(&mut self, files: &mut Files<'_>, is_node_deleted: impl AsyncFn() -> bool) -> Result<Report> {
         let mut report = Report::default();
+        files.new_kubelet = NewKubelet::LeaveUnstarted;
         if let Err(failure) = files.recover().await {
             report.drifted.push(failure.message);
             return Ok(report);

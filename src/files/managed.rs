@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::record::{Applied, Bytes, Record, Snapshot, Undo};
-use super::stand_in;
+use super::{NewKubelet, stand_in};
 use crate::base::failure::Result;
 use crate::config::request::LastInputs;
 use crate::config::scrub;
@@ -20,6 +20,7 @@ pub struct Files<'a> {
     pub(super) is_half_written: bool,
     /// What an upgrade is about to put in the place of kubeadm's files.
     pub(super) staged: BTreeMap<PathBuf, Bytes>,
+    pub new_kubelet: NewKubelet,
     _lock: Option<Lock>,
 }
 
@@ -27,7 +28,14 @@ impl<'a> Files<'a> {
     /// For planning: takes no lock and writes nothing.
     pub fn read(root: &'a Root) -> Result<Self> {
         let record = store::load(root, store::APPLIED)?.unwrap_or_default();
-        let mut files = Self { root, record, is_half_written: false, staged: BTreeMap::new(), _lock: None };
+        let mut files = Self {
+            root,
+            record,
+            is_half_written: false,
+            staged: BTreeMap::new(),
+            new_kubelet: NewKubelet::Refuse,
+            _lock: None,
+        };
         // A write that a crash prevented must not be remembered as made.
         for (path, mut undo) in std::mem::take(&mut files.record.pending) {
             let current = files.snapshot(&path).ok().flatten();

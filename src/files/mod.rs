@@ -18,6 +18,7 @@ mod spec;
 mod stand_in;
 pub mod static_pods;
 
+pub use activate::{NewKubelet, restart_kubelet};
 pub use kubelet_env::read_kubelet_env;
 pub use managed::Files;
 pub use plan::{Change, Plan};

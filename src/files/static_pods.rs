@@ -8,13 +8,12 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::base::failure::{Failure, Reason, Result};
 use crate::format::args::Component;
-use crate::host::systemd::{KUBELET, Systemd};
 use crate::host::{Root, paths};
 use crate::kubeadm::images;
 use crate::net::cri::Container;
 use crate::net::http::{Client, Tls, Trust};
 use crate::node::pods::{self, Manifest, Survey};
-use crate::node::{health, kubelet, membership, runtime};
+use crate::node::{health, kubelet, kubelet_minor, membership, runtime};
 
 /// Sets a static pod's name apart from a unit's.
 pub const PREFIX: &str = "pod/";
@@ -69,16 +68,15 @@ impl Pod {
         Failure::new(Reason::RestartFailed, format!("{} did not come back: {why}", self.manifest.name()))
     }
 
-    /// The latest start of each container.
-    fn containers(&self, survey: &Survey) -> Vec<Option<Container>> {
+    /// The starts of each container, oldest first.
+    fn starts<'s>(&self, survey: &'s Survey) -> impl Iterator<Item = Vec<&'s Container>> {
         let names = self.manifest.containers().iter().filter_map(|container| container.get_str("name"));
-        names.map(|name| survey.starts(self.manifest.name(), name).pop().cloned()).collect()
+        names.map(|name| survey.starts(self.manifest.name(), name))
     }
 
     async fn old(&self, root: &Root) -> Vec<Container> {
         let (survey, mut old) = (Survey::take(root).await, Vec::new());
-        for name in self.manifest.containers().iter().filter_map(|container| container.get_str("name")) {
-            let mut starts = survey.starts(self.manifest.name(), name);
+        for mut starts in self.starts(&survey) {
             let latest = starts.pop();
             // A new kubelet starts its pod beside the one that the kubelet before it has left.
             starts.retain(|start| start.is_running());
@@ -133,14 +131,14 @@ impl Pod {
         let wait = async {
             loop {
                 let survey = Survey::take(root).await;
-                let is_new = |container: &Option<Container>| {
+                let is_new = |starts: Vec<&Container>| {
                     let has_settled =
                         |at: SystemTime| self.component.is_some() || at.elapsed().is_ok_and(|age| age > SETTLING);
-                    container.as_ref().is_some_and(|new| {
+                    starts.last().is_some_and(|new| {
                         new.is_running() && new.created() >= self.since && has_settled(new.created())
                     })
                 };
-                if self.containers(&survey).iter().all(is_new) {
+                if self.starts(&survey).all(is_new) {
                     let Some(component) = self.component else { return Ok(()) };
                     match health::check(root, component).await {
                         Ok(()) => return Ok(()),
@@ -170,27 +168,17 @@ pub async fn restart(root: &Root, names: &[&str], changed: &[&PathBuf]) -> Resul
     until_all_ready(root, &pods).await
 }
 
-/// For a kubelet of a new minor version that has only just come up. It knows each static pod by another hash, and is
-/// about to kill the running ones with 2 s of grace, all at once. It is stopped while they end in order.
+/// For a kubelet of a new minor version that has only just come up. It is held back while the pods end in order, and
+/// for as long as another voter is down.
 pub async fn hand_over(root: &Root) -> Result<()> {
-    let Some(systemd) = Systemd::of(root) else { return Ok(()) };
     tracing::info!("restarting the control plane for the new kubelet");
-    let stop = async {
-        let pods = in_starting_order(root, &Component::CONTROL_PLANE.map(Component::program), &[]);
-        for pod in pods.iter().rev() {
-            // The kubelet restarts etcd in any case, so a voter that has gone down just now can only be waited for.
-            let since = Instant::now();
-            while pod.component == Some(Component::Etcd)
-                && since.elapsed() < 2 * GRACE
-                && membership::check_other_voters(root).await.is_err()
-            {
-                sleep(LOOK).await;
-            }
-            pod.stop(root).await;
-        }
-        pods
-    };
-    let pods = systemd.without(KUBELET, 4 * GRACE, stop).await?;
+    kubelet_minor::hold(root, 4 * GRACE).await?;
+    let pods = in_starting_order(root, &Component::CONTROL_PLANE.map(Component::program), &[]);
+    for pod in pods.iter().rev() {
+        membership::await_other_voters(root).await;
+        pod.stop(root).await;
+    }
+    kubelet_minor::release(root).await?;
     until_all_ready(root, &pods).await
 }
 
@@ -203,8 +191,11 @@ fn in_starting_order(root: &Root, names: &[&str], changed: &[&PathBuf]) -> Vec<P
 
 async fn stop_all(root: &Root, pods: &[Pod]) -> Result<()> {
     for pod in pods.iter().rev() {
-        let old = pod.old(root).await;
-        if pod.component == Some(Component::Etcd) && !old.is_empty() && !pod.has_new_manifest(&old) {
+        if pod.component == Some(Component::Etcd)
+            && let old = pod.old(root).await
+            && !old.is_empty()
+            && !pod.has_new_manifest(&old)
+        {
             membership::check_other_voters(root).await.map_err(|failure| pod.failed(&failure.message))?;
         }
         pod.stop(root).await;

@@ -26,6 +26,7 @@ pub struct Unit {
     pub sub_state: String,
     /// New each time it starts.
     pub invocation: String,
+    pub main_pid: String,
     /// By systemd, since someone last started it.
     pub restarts: u32,
     /// Since it was last started, even if it has exited.
@@ -67,8 +68,9 @@ impl Unit {
     }
 }
 
-fn timer_of(unit: &str) -> String {
-    format!("kubeadm-agent-starts-{unit}.timer")
+/// The name of a timer, and of the service that it starts.
+fn guard_of(unit: &str) -> String {
+    format!("kubeadm-agent-holds-{}", unit.trim_end_matches(".service"))
 }
 
 impl Systemd {
@@ -84,23 +86,34 @@ impl Systemd {
         self.control(&["restart", "--", unit]).await
     }
 
-    /// Stops a unit while `work` lasts. Should this process die meanwhile, a timer starts it after `limit`.
-    pub async fn without<T>(self, unit: &str, limit: Duration, work: impl Future<Output = T>) -> Result<T> {
-        let (name, after) = (format!("--unit={}", timer_of(unit)), format!("--on-active={}", limit.as_secs()));
-        let words = [&name, &after, "--collect", "--timer-property=AccuracySec=1", "systemctl", "start", "--", unit];
-        Command::new("systemd-run", words).output(QUERY_LIMIT).await?;
-        self.control(&["stop", "--", unit]).await?;
-        let done = work.await;
-        self.bring_back(unit).await.map(|()| done)
+    /// Stops a unit until `release`. Should that not come within `limit`, `guard` is run, and the unit starts when that
+    /// has ended.
+    pub async fn hold(self, unit: &str, limit: Duration, guard: &[&str]) -> Result<()> {
+        if !self.is_held(unit).await? {
+            let options = [
+                format!("--unit={}", guard_of(unit)),
+                format!("--on-active={}", limit.as_secs()),
+                format!("--property=ExecStopPost=systemctl start --no-block {unit}"),
+            ];
+            let more = ["--collect", "--timer-property=AccuracySec=1", "--timer-property=RemainAfterElapse=no", "--"];
+            let words = options.iter().map(String::as_str).chain(more).chain(guard.iter().copied());
+            Command::new("systemd-run", words).output(QUERY_LIMIT).await?;
+        }
+        self.control(&["stop", "--", unit]).await
     }
 
-    /// Ends a `without` at once. Does nothing if there is none.
-    pub async fn bring_back(self, unit: &str) -> Result<()> {
-        if self.unit(&timer_of(unit)).await?.active_state != "active" {
+    /// A timer is active until the service that it has started has ended.
+    pub async fn is_held(self, unit: &str) -> Result<bool> {
+        Ok(self.unit(&format!("{}.timer", guard_of(unit))).await?.active_state == "active")
+    }
+
+    /// Does nothing to a unit that is not held.
+    pub async fn release(self, unit: &str) -> Result<()> {
+        if !self.is_held(unit).await? {
             return Ok(());
         }
         self.control(&["start", "--", unit]).await?;
-        self.control(&["stop", "--", &timer_of(unit)]).await
+        self.control(&["stop", "--", &format!("{}.*", guard_of(unit))]).await
     }
 
     async fn show(self, unit: &str, properties: &str) -> Result<Properties> {
@@ -111,7 +124,10 @@ impl Systemd {
     pub async fn unit(self, name: &str) -> Result<Unit> {
         let starts = ["ConditionTimestampMonotonic", "ExecMainStartTimestampMonotonic"];
         let shown = self
-            .show(name, &format!("LoadState,ActiveState,SubState,InvocationID,NRestarts,Job,{}", starts.join(",")))
+            .show(
+                name,
+                &format!("LoadState,ActiveState,SubState,InvocationID,MainPID,NRestarts,Job,{}", starts.join(",")),
+            )
             .await?;
         let now = ClockId::CLOCK_MONOTONIC.now().map_or(Duration::ZERO, Duration::from);
         let started = starts.iter().filter_map(|name| shown.get(name).parse().ok()).max().unwrap_or(0);
@@ -120,6 +136,7 @@ impl Systemd {
             active_state: shown.get("ActiveState").to_owned(),
             sub_state: shown.get("SubState").to_owned(),
             invocation: shown.get("InvocationID").to_owned(),
+            main_pid: shown.get("MainPID").to_owned(),
             restarts: shown.get("NRestarts").parse().unwrap_or(0),
             uptime: now.saturating_sub(Duration::from_micros(started)),
             has_job: !["", "0"].contains(&shown.get("Job")),

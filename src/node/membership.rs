@@ -93,6 +93,12 @@ pub async fn check_other_voters(root: &Root) -> Result<()> {
     .hint("bring that node back, or remove its member if it is gone for good"))
 }
 
+pub async fn await_other_voters(root: &Root) {
+    while check_other_voters(root).await.is_err() {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
 fn own_peer_urls(root: &Root) -> Option<String> {
     Some(Manifest::read(root, Component::Etcd)?.flag("initial-advertise-peer-urls")?.to_owned())
 }

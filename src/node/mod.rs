@@ -8,6 +8,7 @@ pub mod facts;
 pub mod health;
 pub mod installed;
 pub mod kubelet;
+pub mod kubelet_minor;
 pub mod kubelet_unit;
 pub mod labels;
 pub mod leftovers;

@@ -47,7 +47,7 @@ const ON_OLDEST: [&str; 7] = [
     "init-with-layers",
 ];
 /// What CI leaves to `--all`, to stay within its time.
-const NOT_IN_CI: [&str; 31] = [
+const NOT_IN_CI: [&str; 32] = [
     "vm-cut-mid-join",
     "vm-cut-after-success",
     "vm-swap",
@@ -70,6 +70,7 @@ const NOT_IN_CI: [&str; 31] = [
     "own-version-skew",
     "own-renew",
     "own-upgrade-cluster",
+    "own-upgrade-voter-fails",
     "own-upgrade-sweep",
     "own-stock-control-plane",
     "own-stock-wrong-checksum",

@@ -15,6 +15,7 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario("own-upgrade-one", one_node),
         scenario("own-upgrade-cluster", whole_cluster),
+        scenario("own-upgrade-voter-fails", voter_fails),
         scenario("own-upgrade-sweep", sweep),
         scenario("plain-upgrade-keeps-the-kubelet-layer", plain_upgrade),
     ]
@@ -63,6 +64,18 @@ fn one_node(cluster: &Cluster) {
     join(&node);
     node.sh("rm -r /root/patches");
     stage(&node);
+
+    // Only an upgrade starts the new kubelet, since that restarts the control plane.
+    let kubelet = node.pid_of("kubelet");
+    kubelet_layer(&node, "maxPods: 60");
+    for command in ["kubeadm-agent plan", "kubeadm-agent apply"] {
+        assert_refused(&node, command, &["VersionSkew", &format!("kubeadm-agent upgrade v{NEW}")]);
+    }
+    add_layers(&node, 1);
+    node.sh("kubeadm upgrade node phase kubelet-config");
+    until("the repair", 0.5, || node.status()["conditions"].to_string().contains("Repaired").then_some(()));
+    assert_has(&node.read("/var/lib/kubelet/config.yaml"), &["maxPods: 71"]);
+    assert_eq!(node.pid_of("kubelet"), kubelet);
 
     cluster.kubectl(r#"run tenant --image=registry.k8s.io/pause:lab --overrides='{"spec": {"nodeName": "cp1"}}'"#);
     assert_refused(&node, &upgrade(), &["NodeNotDrained", "default/tenant"]);
@@ -120,6 +133,38 @@ fn whole_cluster(cluster: &Cluster) {
     println!("       {} writes", writes.lines().count());
     assert!(missed.is_empty() && writes.lines().count() > 100, "{missed:?}");
     cluster.lab.run(&["etcdctl", "endpoint", "health", "--cluster"]);
+}
+
+/// Another voter fails just after the new kubelet has started. Then the service dies, and then the run's time is up.
+fn voter_fails(cluster: &Cluster) {
+    let nodes = [first_node(cluster), cluster.control_plane("cp2"), cluster.control_plane("cp3")];
+    let node = &nodes[0];
+    add_layers(node, 1);
+    nodes.iter().for_each(join);
+    stage(node);
+    node.call(&upgrade());
+    let is_active = |unit: &str| (node.try_sh(&format!("systemctl -q is-active {unit}")).0 == 0).then_some(());
+    until("the hand-over", 0.2, || is_active("kubeadm-agent-holds-kubelet.timer"));
+    cluster.lab.run(&["kill", "cp3"]);
+    let oldest_etcd = || node.sh("pgrep -ox etcd");
+    let etcd = oldest_etcd();
+    node.await_cause("EtcdUnhealthy", &["cp3"]);
+
+    node.layer("deadline", "retry: {deadline: 1s}");
+    node.sh("systemctl kill -s KILL kubeadm-agent");
+    assert_eq!(node.exit_code(), 4);
+    assert_has(&node.log(), &["stays stopped"]);
+    node.sh("rm /etc/kubeadm-agent/conf.d/deadline.yaml");
+    until("the guard", 2.0, || is_active("kubeadm-agent-holds-kubelet.service"));
+    sleep(seconds(5.0));
+    assert_eq!((oldest_etcd(), is_active("kubelet")), (etcd, None));
+    cluster.kubectl("create cm written-meanwhile");
+
+    cluster.lab.run(&["start", "cp3"]);
+    until("the kubelet", 1.0, || is_active("kubelet"));
+    node.sh(&upgrade());
+    assert_upgraded(node, 1);
+    assert!(!node.sh("systemctl list-units --all").contains("kubeadm-agent-holds"));
 }
 
 fn plain_upgrade(cluster: &Cluster) {

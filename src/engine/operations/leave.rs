@@ -31,9 +31,7 @@ use crate::node::{certificates, health, kubelet, runtime};
 const API_WITHIN: Duration = Duration::from_secs(30);
 
 pub async fn round(cx: &Context<'_>, force: bool) -> Result<Next> {
-    cx.progress.enter(Phase::Prepare);
-    let (root, config) = (cx.root, cx.read_config());
-    cx.deadline.set(config.settings.retry.deadline.0);
+    let (root, config) = (cx.root, super::start_deadline(cx));
     let request = cx.state().request.clone();
     let kubeadm = Kubeadm::find(root, &request).await?;
     // A clone's member and Node are the original's.

@@ -15,12 +15,17 @@ use crate::base::failure::Result;
 use crate::config::inputs::Config;
 use crate::files::Files;
 
-/// Starts the deadline, and ends an apply that a crash has interrupted: the API may be down until then.
-async fn begin(cx: &Context<'_>) -> Result<Config> {
+fn start_deadline(cx: &Context) -> Config {
     // After a reboot there is no status until this.
     cx.progress.enter(Phase::Prepare);
     let config = cx.read_config();
     cx.deadline.set(config.settings.retry.deadline.0);
+    config
+}
+
+/// Also ends an apply that a crash has interrupted: the API may be down until then.
+async fn begin(cx: &Context<'_>) -> Result<Config> {
+    let config = start_deadline(cx);
     Files::lock(cx.root).await?.recover().await?;
     Ok(config)
 }

@@ -24,7 +24,7 @@ use crate::net::kube::{self, Kubeconfig};
 use crate::net::obstacle::Obstacle;
 use crate::net::pki;
 use crate::node::labels::{Changes, Registration};
-use crate::node::{certificates, health, kubelet};
+use crate::node::{certificates, health, kubelet, kubelet_minor};
 
 const LOOK: Duration = Duration::from_secs(1);
 
@@ -78,6 +78,9 @@ async fn repair(cx: &Context<'_>, asked: &Request) -> Result<Infallible> {
             }
         };
         cx.progress.set_cause(Source::Cluster, None);
+        if lost.is_some() {
+            kubelet_minor::check_restart(root).await?;
+        }
         match (lost.map(|lost| lost.reason), node) {
             (_, Ok(node)) => mark_control_plane(root, job, &node).await?,
             (Some(Reason::NodeDeleted), _) => kubelet::restart(root, "its Node is to be registered again").await,

@@ -20,7 +20,7 @@ use crate::host::watch::Watch;
 use crate::net::kube::{self, Kubeconfig};
 use crate::net::pki;
 use crate::node::certificates::{self, Certificate, due_at};
-use crate::node::{health, kubelet};
+use crate::node::{health, kubelet, kubelet_minor};
 use crate::status::CertificateInfo;
 
 /// The wait is by the monotonic clock, and the dates are by one that may be set.
@@ -110,5 +110,10 @@ async fn bootstrap_expired_kubelet(cx: &Context<'_>, now: Timestamp) -> Result<b
     let ca = certificates::pair(root, &certificates::directory(root), "ca").unwrap_or_default();
     let user = format!("system:node:{}", kubelet::node_name(root));
     let Some(identity) = pki::passing_identity(&ca, &ca, &user, "system:nodes") else { return Ok(false) };
+    // The control plane runs, then, and its own certificates must not wait for this.
+    if let Err(failure) = kubelet_minor::check_restart(root).await {
+        cx.progress.warn(&format!("the kubelet's certificate has expired, and {}", failure.message));
+        return Ok(false);
+    }
     rejoin::bootstrap_kubelet(root, &own.with_credentials(None, Some(identity))).await.map(|()| true)
 }

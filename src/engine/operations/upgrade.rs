@@ -1,39 +1,40 @@
 //! `upgrade`: the control plane all at once, then kubeadm's part, then the kubelet.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use serde_json::{Value as Json, json};
+use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::{decide, lease, manifests, renew};
 use crate::base::failure::{Failure, Reason, Result};
 use crate::base::logs;
 use crate::checks::upgrade::{self as checks, CONFIG_MAP, UNDER_WAY};
-use crate::checks::verify::{Expected, SLOWEST_START, own_node};
+use crate::checks::verify::{Expected, SLOWEST_START};
 use crate::config::inputs::Config;
 use crate::engine::apply::Wanted;
 use crate::engine::context::{Context, Next};
 use crate::engine::lifecycle::Lifecycle;
 use crate::engine::output::{Exited, run_kubeadm};
-use crate::engine::progress::Phase;
+use crate::engine::progress::{Phase, Source};
 use crate::engine::state::{Joined, Milestone};
 use crate::engine::verify;
-use crate::files::{Files, static_pods};
+use crate::files::{Files, NewKubelet, restart_kubelet};
 use crate::format::args::Component;
 use crate::format::yaml::Node;
 use crate::host::fs::{self, Access};
 use crate::host::process::Command;
-use crate::host::systemd::{KUBELET, Systemd};
+use crate::host::systemd::KUBELET;
 use crate::host::{Root, backups, paths, store};
 use crate::kubeadm::upgrade::{Upgrade, phases};
 use crate::kubeadm::{PATCHES_DIR, Role, Version, images};
 use crate::net::kube;
 use crate::node::binaries::{self, Staged};
 use crate::node::pods::{Manifest, manifest_path};
-use crate::node::{health, kubelet, membership, patches, runtime};
+use crate::node::{health, kubelet, kubelet_minor, membership, patches, runtime};
 
 /// kubeadm writes these in place.
 const KUBELET_FILES: [&str; 4] =
@@ -52,12 +53,8 @@ struct Job<'a> {
 }
 
 pub async fn round(cx: &Context<'_>, asked: &Upgrade) -> Result<Next> {
-    let root = cx.root;
-    release_kubelet(root).await?;
-    if restore_kubelet_files(root)? {
-        kubelet::restart(root, "its files were restored").await;
-    }
-    let config = super::begin(cx).await?;
+    let (root, config) = (cx.root, super::start_deadline(cx));
+    recover(root).await?;
     let (Lifecycle::Joined(_, role) | Lifecycle::JoinedByHand(role)) = cx.lifecycle() else {
         return Err(
             Failure::config("this machine is not a node that has joined").hint("use `kubeadm-agent join` first")
@@ -92,19 +89,37 @@ pub async fn round(cx: &Context<'_>, asked: &Upgrade) -> Result<Next> {
     Ok(Next::Done)
 }
 
+/// Ends what a crash has interrupted. A new kubelet that has not started yet waits for this node's turn.
+async fn recover(root: &Root) -> Result<()> {
+    release_kubelet(root).await?;
+    if restore_kubelet_files(root)? && kubelet_minor::check_restart(root).await.is_ok() {
+        kubelet::restart(root, "its files were restored").await;
+    }
+    let mut files = Files::lock(root).await?;
+    files.new_kubelet = NewKubelet::LeaveUnstarted;
+    files.recover().await
+}
+
 pub async fn stand_down(cx: &Context<'_>) -> Result<()> {
-    release_kubelet(cx.root).await?;
-    restore_kubelet_files(cx.root)?;
+    let (released, restored) = (release_kubelet(cx.root).await, restore_kubelet_files(cx.root));
     if cx.has_reached(Milestone::IsFirst) {
         announce(cx.root, &cx.read_config(), None).await;
     }
-    super::stand_down(cx).await
+    super::stand_down(cx).await.and(restored).and(released)
 }
 
 /// A hand-over that was broken off has left it stopped, and the API with it.
 async fn release_kubelet(root: &Root) -> Result<()> {
-    let Some(systemd) = Systemd::of(root) else { return Ok(()) };
-    systemd.bring_back(KUBELET).await
+    kubelet_minor::check_release(root).await?;
+    kubelet_minor::release(root).await
+}
+
+/// Says in the status what a hand-over is waiting for.
+async fn report_voters(cx: &Context<'_>) -> Infallible {
+    loop {
+        sleep(Duration::from_secs(2)).await;
+        cx.progress.set_cause(Source::Membership, membership::check_other_voters(cx.root).await.err());
+    }
 }
 
 /// Tells workers that are waiting for the control planes. They lose only patience if it fails.
@@ -140,7 +155,7 @@ impl Job<'_> {
         };
         let (node, pods) = kubelet::call_api(root, proxies, read).await?;
         let node = node.ok_or_else(|| Failure::new(Reason::NodeDeleted, "this machine's Node has been deleted"))?;
-        let is_minor = kubelet_version(&node).parse() != Ok(self.target);
+        let is_minor = kubelet_minor::release_in(&node).parse() != Ok(self.target);
         let in_the_way = decide::ordinary_pods(&pods);
         if self.upgrades_kubelet && is_minor && !self.asked.allows_running_pods && !in_the_way.is_empty() {
             let message = format!(
@@ -260,13 +275,6 @@ impl Job<'_> {
         }
     }
 
-    /// Whether the kubelet that runs at this moment already has the new minor version.
-    async fn runs_new_minor(&self) -> bool {
-        let node = own_node(self.cx.root, &self.config.proxies, true).await;
-        node.is_ok_and(|node| kubelet_version(&node).parse() == Ok(self.target))
-            && kubelet::check(self.cx.root).await.is_ok()
-    }
-
     async fn finish(&self, role: Role) -> Result<()> {
         let (cx, root) = (self.cx, self.cx.root);
         let mut files = Files::lock(root).await?;
@@ -292,42 +300,11 @@ impl Job<'_> {
             cx.reach(Milestone::KubeadmDone)?;
         }
         cx.progress.enter(Phase::Kubelet);
-        let restarts_pods = cx.has_reached(Milestone::HandingOver)
-            || (role == Role::ControlPlane && self.upgrades_kubelet && !self.runs_new_minor().await);
-        if restarts_pods {
-            membership::check_other_voters(root).await?;
-            cx.reach(Milestone::HandingOver)?;
-        }
-        self.binaries.install(root, "kubeadm").await?;
-        if self.upgrades_kubelet && self.binaries.missing().contains(&"kubelet") {
-            cx.reach(Milestone::KubeletReplaced)?;
-            self.binaries.install(root, "kubelet").await?;
-        }
-        let is_replaced = cx.has_reached(Milestone::KubeletReplaced);
-        let wanted = self.wanted(&files).await?;
-        let restarted = async {
-            let planned = wanted.checked_plan(root, &files).await?;
-            if !wanted.apply(root, &mut files, &planned).await?.iter().any(|unit| unit == KUBELET) {
-                kubelet::restart(root, "it has been upgraded").await;
-            }
-            // Only a kubelet that is known to start is worth stopping the control plane for.
-            kubelet::wait_for(root, kubelet::check_stays_up, SLOWEST_START).await?;
-            if restarts_pods { static_pods::hand_over(root).await } else { Ok(()) }
-        };
-        if let Err(failure) = restarted.await {
-            if !is_replaced || !matches!(failure.reason, Reason::KubeletUnhealthy | Reason::RestartFailed) {
-                return Err(failure);
-            }
-            backups::restore_program(root, &binaries::place(root, "kubelet").await)?;
-            kubelet::restart(root, "the old one is back").await;
-            return Err(Failure::new(Reason::RestartFailed, failure.message)
-                .hint("correct that and upgrade again; the old kubelet is back"));
-        }
-        cx.save(|state| state.milestones.retain(|milestone| *milestone != Milestone::HandingOver))?;
+        self.switch_kubelet(role, &mut files).await?;
         cx.progress.enter(Phase::Verify);
         let expected = Expected::of_joined(&self.config, &cx.state().request, role);
         crate::checks::verify::check_sandbox(root, &expected).await?;
-        while kubelet_version(&verify::until_verified(cx, &expected, None).await) != self.asked.version
+        while kubelet_minor::release_in(&verify::until_verified(cx, &expected, None).await) != self.asked.version
             && self.upgrades_kubelet
         {
             cx.progress.keep_for_the_end(Failure::new(
@@ -338,10 +315,56 @@ impl Job<'_> {
         }
         Ok(())
     }
-}
 
-fn kubelet_version(node: &Json) -> &str {
-    node["status"]["nodeInfo"]["kubeletVersion"].as_str().unwrap_or_default()
+    async fn switch_kubelet(&self, role: Role, files: &mut Files<'_>) -> Result<()> {
+        let (cx, root) = (self.cx, self.cx.root);
+        let hands_over = cx.has_reached(Milestone::HandingOver)
+            || (role == Role::ControlPlane
+                && self.upgrades_kubelet
+                && kubelet_minor::in_charge(root).await != Some(self.target));
+        if hands_over {
+            membership::check_other_voters(root).await?;
+            cx.reach(Milestone::HandingOver)?;
+            files.new_kubelet = NewKubelet::HandOver;
+        }
+        self.binaries.install(root, "kubeadm").await?;
+        if self.upgrades_kubelet && self.binaries.missing().contains(&"kubelet") {
+            cx.reach(Milestone::KubeletReplaced)?;
+            self.binaries.install(root, "kubelet").await?;
+        }
+        let restarted = tokio::select! {
+            restarted = self.restart_kubelet(files) => restarted,
+            never = report_voters(cx), if hands_over => match never {},
+        };
+        cx.progress.set_cause(Source::Membership, None);
+        restarted?;
+        cx.save(|state| state.milestones.retain(|milestone| *milestone != Milestone::HandingOver))
+    }
+
+    /// With its layers. If the agent has installed one that does not stay up, the old one goes back.
+    async fn restart_kubelet(&self, files: &mut Files<'_>) -> Result<()> {
+        let (root, wanted) = (self.cx.root, self.wanted(files).await?);
+        let restarted = async {
+            let planned = wanted.checked_plan(root, files).await?;
+            let is_restarted = wanted.apply(root, files, &planned).await?.iter().any(|unit| unit == KUBELET);
+            if is_restarted { Ok(()) } else { restart_kubelet(root, files.new_kubelet).await }
+        };
+        let Err(failure) = restarted.await else { return Ok(()) };
+        if !self.cx.has_reached(Milestone::KubeletReplaced)
+            || !matches!(failure.reason, Reason::KubeletUnhealthy | Reason::RestartFailed)
+        {
+            return Err(failure);
+        }
+        backups::restore_program(root, &binaries::place(root, "kubelet").await)?;
+        let has_made_pods = kubelet_minor::check_restart(root).await.is_err();
+        let hint =
+            match restart_kubelet(root, if has_made_pods { NewKubelet::HandOver } else { NewKubelet::Refuse }).await {
+                Ok(()) => "the old kubelet is back".to_owned(),
+                Err(again) => format!("the old kubelet is back, but {}", again.message),
+            };
+        Err(Failure::new(Reason::RestartFailed, failure.message)
+            .hint(format!("correct that and upgrade again; {hint}")))
+    }
 }
 
 /// A copy of the live files, as kubeadm makes one.
