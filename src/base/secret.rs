@@ -165,10 +165,11 @@ pub fn names_a_secret(name: &str) -> bool {
         "secretkey",
         "keydata",
     ];
-    let last_word = name.rsplit(['-', '_', '.']).next().unwrap_or_default();
     let backwards = || name.bytes().rev().filter(|byte| !b"-_.".contains(byte)).map(|byte| byte.to_ascii_lowercase());
+    let (last_word, last_letter) = (name.rsplit(['-', '_', '.']).next().unwrap_or_default(), backwards().next());
+    let mut endings = ENDINGS.iter().filter(|ending| ending.bytes().next_back() == last_letter);
     ["auth", "pass", "psk"].iter().any(|word| last_word.eq_ignore_ascii_case(word))
-        || ENDINGS.iter().any(|ending| backwards().take(ending.len()).eq(ending.bytes().rev()))
+        || endings.any(|ending| backwards().take(ending.len()).eq(ending.bytes().rev()))
 }
 
 #[cfg(test)]

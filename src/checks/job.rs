@@ -70,7 +70,7 @@ impl Job {
             Kubeadm::find(root, &request).await?
         };
         let (rendered, mut findings) = config.render(kubeadm.version, Some(request.action), None);
-        Files::read(root)?.check_entries(&config, &mut findings);
+        Files::read(root)?.specs(&config, &mut findings);
         if kubeadm.version < Version::OLDEST {
             let origin = Origin::named(&kubeadm.path.to_string_lossy());
             findings.add(

@@ -114,7 +114,7 @@ impl Wanted {
     pub async fn plan(&self, root: &Root, files: &Files<'_>) -> Result<(Findings, Option<Planned>)> {
         self.config.faults.first().map_or(Ok(()), |fault| Err(fault.clone()))?;
         let mut findings = self.config.findings.clone();
-        files.check_entries(&self.config, &mut findings);
+        let specs = files.specs(&self.config, &mut findings);
         let mut rendered = None;
         if self.joined.is_some() && self.config.layers.is_whole {
             // A kubelet config that does not parse is reported with its own file, and holds up no other.
@@ -134,7 +134,7 @@ impl Wanted {
             (None, _) if root.is_real() => Stage::BeforeJoin,
             (None, _) => Stage::Image,
         };
-        let mut plan = files.plan(&self.config, stage)?;
+        let mut plan = files.plan_for(specs, &self.config, stage)?;
         let (mut node, mut registration, mut out_of_reach, mut added_names) = Default::default();
         if let Some(rendered) = &rendered {
             files.plan_certificates(&mut plan, Some(rendered), |_| false, None)?;

@@ -34,12 +34,8 @@ pub enum Stage<'a> {
 }
 
 impl Files<'_> {
-    /// Adds to `findings` what is wrong with the layers' entries on this machine.
-    pub fn check_entries(&self, config: &Config, findings: &mut Findings) {
-        self.specs(config, findings);
-    }
-
-    pub(super) fn specs(&self, config: &Config, findings: &mut Findings) -> Specs {
+    /// What the layers' entries want of this machine's files. Adds to `findings` what is wrong with them.
+    pub fn specs(&self, config: &Config, findings: &mut Findings) -> Specs {
         let machine = Machine { root: self.root, applied: &self.record.files, outdated: &config.outdated };
         spec::specs(&config.agent, Some(machine), findings)
     }
@@ -47,8 +43,13 @@ impl Files<'_> {
     /// Plans for what the layers name, and for every file that they no longer do.
     pub fn plan(&self, config: &Config, stage: Stage) -> Result<Plan> {
         let mut findings = Findings::default();
-        let mut specs = self.specs(config, &mut findings);
+        let specs = self.specs(config, &mut findings);
         findings.check()?;
+        self.plan_for(specs, config, stage)
+    }
+
+    /// The same, for a caller that has just had the `specs`.
+    pub fn plan_for(&self, mut specs: Specs, config: &Config, stage: Stage) -> Result<Plan> {
         match stage {
             Stage::Image => {}
             Stage::BeforeJoin => {

@@ -137,10 +137,11 @@ fn whole_cluster(cluster: &Cluster) {
 
 /// Another voter fails just after the new kubelet has started. Then the service dies, and then the run's time is up.
 fn voter_fails(cluster: &Cluster) {
-    let nodes = [first_node(cluster), cluster.control_plane("cp2"), cluster.control_plane("cp3")];
-    let node = &nodes[0];
+    let node = &first_node(cluster);
     add_layers(node, 1);
-    nodes.iter().for_each(join);
+    join(node);
+    let others = ["cp2", "cp3"].map(|name| cluster.control_plane(name));
+    others.iter().for_each(join);
     stage(node);
     node.call(&upgrade());
     let is_active = |unit: &str| (node.try_sh(&format!("systemctl -q is-active {unit}")).0 == 0).then_some(());

@@ -8,7 +8,7 @@ use crate::format::yaml::{Node, Value};
 
 /// A key or name, what qualifies it (a port's protocol), and how many earlier items have the same.
 pub type Key<'a> = (&'a str, &'a str, usize);
-pub type Children<'a> = IndexMap<Key<'a>, &'a Node>;
+pub type Children<'a> = IndexMap<Key<'a>, &'a Node, foldhash::fast::RandomState>;
 
 pub const PATCH: &str = "$patch";
 

@@ -91,7 +91,7 @@ fn stray_word(text: &str, sections: &[Section]) -> Option<(usize, &'static str)>
 
 fn directive_node(text: &str, directive: &str, all: &[&Assignment], role: Role, origin: &Origin) -> Node {
     let (kind, (cleared, live)) = (Kind::of(directive), split_at_reset(all));
-    let mut entries = Map::new();
+    let mut entries = Map::default();
     if !cleared.is_empty() {
         if role == Role::Content {
             entries.insert(PATCH.to_owned(), Node::text("replace", origin));

@@ -1,5 +1,6 @@
 //! Decides each key's value from what is wanted, what was applied last, and what the file holds now.
 
+use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
 
 use super::children::{Children, Key, ListKey, PATCH, is_replace_marker};
@@ -225,8 +226,8 @@ impl Walk {
         let children: [Children; 4] = children.map(Option::unwrap_or_default);
         let [current, wanted, last, _] = &children;
         let is_list = named.as_list().is_some();
-        let keys: IndexSet<_> = current.keys().chain(wanted.keys()).chain(last.keys()).copied().collect();
-        let mut entries = IndexMap::with_capacity(keys.len());
+        let keys: IndexSet<_, RandomState> = current.keys().chain(wanted.keys()).chain(last.keys()).copied().collect();
+        let mut entries = IndexMap::with_capacity_and_hasher(keys.len(), RandomState::default());
         for key in keys {
             let [current, wanted, last, base] = children.each_ref().map(|side| side.get(&key).copied());
             self.path.push(step(key, is_list));

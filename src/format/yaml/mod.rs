@@ -16,7 +16,7 @@ pub use emit::{emit, emit_all, emit_flow, emit_json};
 pub use parse::{LARGEST_FILE, parse};
 pub use typed::{from_node, suggestion};
 
-pub type Map = IndexMap<String, Node>;
+pub type Map = IndexMap<String, Node, foldhash::fast::RandomState>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Node {
@@ -226,13 +226,22 @@ impl Node {
 
     /// Calls `visit` with every scalar and empty collection, and its path like `a.b[0]`.
     pub fn leaves<'a>(&'a self, path: &str, visit: &mut impl FnMut(&str, &'a Node)) {
+        self.walk(&mut path.to_owned(), visit);
+    }
+
+    fn walk<'a>(&'a self, path: &mut String, visit: &mut impl FnMut(&str, &'a Node)) {
+        let own_length = path.len();
         match &self.value {
-            Value::Map(map) if !map.is_empty() => {
-                map.iter().for_each(|(key, node)| node.leaves(&format!("{path}.{key}"), visit));
-            }
-            Value::List(items) if !items.is_empty() => {
-                items.iter().enumerate().for_each(|(index, node)| node.leaves(&format!("{path}[{index}]"), visit));
-            }
+            Value::Map(map) if !map.is_empty() => map.iter().for_each(|(key, node)| {
+                path.truncate(own_length);
+                path.extend([".", key]);
+                node.walk(path, visit);
+            }),
+            Value::List(items) if !items.is_empty() => items.iter().enumerate().for_each(|(index, node)| {
+                path.truncate(own_length);
+                path.extend(["[", &index.to_string(), "]"]);
+                node.walk(path, visit);
+            }),
             _ => visit(path, self),
         }
     }

@@ -125,7 +125,7 @@ impl<'a> Reader<'a> {
     }
 
     fn map(&mut self, style: StructureStyle, extent: &mut Extent, depth: usize) -> Result<Map, Error> {
-        let (mut map, mut inherited) = (Map::new(), Vec::new());
+        let (mut map, mut inherited) = (Map::default(), Vec::new());
         self.children(style, extent, |reader, event, span| {
             let is_merge = matches!(event.scalar(), Some(("<<", ScalarStyle::Plain { .. })));
             let spelled = event.scalar().map(|(text, _)| text.to_owned());
@@ -146,7 +146,8 @@ impl<'a> Reader<'a> {
             let end = node.extent.end;
             if is_merge {
                 inherited.push(node);
-            } else if let Some(first) = map.insert(name.clone(), node) {
+            } else if let (at, Some(first)) = map.insert_full(name, node) {
+                let name = &map.keys()[at];
                 return Err(key.origin.error(format!("duplicate key {name:?}, first on line {}; keep one", first.origin.line)));
             }
             Ok(end)
