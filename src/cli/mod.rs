@@ -25,7 +25,7 @@ use tracing_subscriber::prelude::*;
 use crate::base::failure::{Exit, Failure, Result};
 use crate::base::redact::redact;
 use crate::base::secret::{Location, names_a_secret};
-use crate::engine::service;
+use crate::engine::{await_turn, service};
 use crate::host::Root;
 use crate::kubeadm::Action;
 
@@ -95,9 +95,9 @@ enum Command {
     /// Write the man pages and shell completions into a directory
     #[command(hide = true)]
     Manual { directory: PathBuf },
-    /// End once no other etcd voter is down. A kubelet that an upgrade has left stopped starts after this
+    /// End once this node may restart its control plane. A kubelet that an upgrade has left stopped starts after this
     #[command(hide = true)]
-    AwaitVoters,
+    AwaitTurn,
 }
 
 const EXAMPLES: &[&str] = &[
@@ -221,10 +221,7 @@ async fn dispatch(Cli { root, command }: Cli, matches: &ArgMatches, unknown: Vec
         Command::Bundle(args) => status::bundle(root, args).await,
         Command::Schema(args) => manual::schema(args),
         Command::Manual { directory } => manual::write(self::command(), &directory),
-        Command::AwaitVoters => {
-            crate::node::membership::await_other_voters(root).await;
-            Ok(())
-        }
+        Command::AwaitTurn => await_turn(root).await,
     }
     .map(|()| SUCCESS)
 }

@@ -18,3 +18,5 @@ mod run;
 pub mod service;
 pub mod state;
 mod verify;
+
+pub use operations::held_kubelet::await_turn;

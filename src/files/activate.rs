@@ -1,17 +1,18 @@
 //! Brings changed files into effect, and checks that what reads them still works.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::static_pods;
+use super::{Files, static_pods};
 use crate::base::failure::{Failure, Reason, Result};
 use crate::format::args::Component;
 use crate::host::Root;
 use crate::host::systemd::{AGENT, KUBELET, Systemd};
 use crate::kubeadm::Role;
+use crate::node::pods::Survey;
 use crate::node::{kubelet, kubelet_minor, membership, runtime};
 
 /// A unit that fails on its config does so well within this.
@@ -60,46 +61,42 @@ fn needs_daemon_reload(path: &Path) -> bool {
 }
 
 /// Gives the units that it restarted. After an interrupted apply there is no telling whether systemd is up to date.
-pub async fn restart(
-    root: &Root,
-    units: &BTreeSet<String>,
-    changed: &[&PathBuf],
-    was_interrupted: bool,
-    new_kubelet: NewKubelet,
-) -> Result<Vec<String>> {
+pub async fn restart(files: &Files<'_>, was_interrupted: bool) -> Result<Vec<String>> {
+    let Files { root, record, has_joined, new_kubelet, .. } = files;
+    let changed = &Vec::from_iter(record.pending.keys());
     let Some(systemd) = Systemd::of(root) else { return Ok(Vec::new()) };
     if was_interrupted
         || changed.iter().any(|path| needs_daemon_reload(path) || needs_daemon_reload(&root.follow(path)))
     {
         systemd.control(&["daemon-reload"]).await?;
     }
-    let has_joined = kubelet::credentials(root).is_some();
-    let mut units = units.clone();
+    let mut units = record.owed_restarts.clone();
     // `restart: [etcd]` means the unit on a machine that runs etcd as one.
     if units.contains(&static_pods::name_of(Component::Etcd)) && systemd.unit(ETCD).await?.active_state == "active" {
         units.insert(ETCD.to_owned());
     }
-    if new_kubelet == NewKubelet::LeaveUnstarted && units.contains(KUBELET) && stays_unstarted(root).await {
-        units.remove(KUBELET);
-    }
     let ordered: BTreeSet<_> =
-        units.iter().filter_map(|unit| Some((Activation::of(unit, has_joined)?, unit))).collect();
-    let mut first_failure = None;
+        units.iter().filter_map(|unit| Some((Activation::of(unit, *has_joined)?, unit))).collect();
+    let (mut first_failure, mut spared) = (None, None);
     for &(activation, unit) in ordered.iter().filter(|(activation, _)| *activation != Activation::StaticPod) {
         tracing::info!("restarting {unit}");
         let restarted = match activation {
-            Activation::Kubelet => restart_kubelet(root, new_kubelet).await.map_err(|failure| failure.message),
-            _ => restart_one(root, systemd, activation, unit).await,
+            Activation::Kubelet => restart_kubelet(root, *new_kubelet).await.map_err(|failure| failure.message),
+            _ => restart_one(root, systemd, activation, unit).await.map(|()| true),
         };
-        if let Err(why) = restarted {
-            first_failure
-                .get_or_insert(Failure::new(Reason::RestartFailed, format!("{unit} did not come back: {why}")));
+        match restarted {
+            Ok(true) => {}
+            Ok(false) => spared = Some(unit),
+            Err(why) => {
+                first_failure
+                    .get_or_insert(Failure::new(Reason::RestartFailed, format!("{unit} did not come back: {why}")));
+            }
         }
     }
     let pods: Vec<_> = ordered.iter().filter_map(|(_, name)| name.strip_prefix(static_pods::PREFIX)).collect();
     first_failure.map_or(Ok(()), Err)?;
     static_pods::restart(root, &pods, changed).await?;
-    Ok(ordered.into_iter().map(|(_, unit)| unit.clone()).collect())
+    Ok(ordered.into_iter().map(|(_, unit)| unit).filter(|unit| Some(*unit) != spared).cloned().collect())
 }
 
 /// This may be the service itself, so it comes after the apply has been recorded as done.
@@ -113,31 +110,47 @@ pub async fn restart_agent(root: &Root, units: &BTreeSet<String>) -> Result<()> 
 }
 
 async fn stays_unstarted(root: &Root) -> bool {
+    if kubelet_minor::check_restart(root).await.is_ok() {
+        return false;
+    }
     // Someone may be starting it at this moment, on the files as they were.
-    if kubelet_minor::check_restart(root).await.is_err() && !kubelet::is_stopped(root).await {
+    if !kubelet::is_stopped(root).await {
         let _ = kubelet::wait_for(root, kubelet::check_stays_up, KUBELET_START).await;
     }
     let checked = kubelet_minor::check_restart(root).await;
     checked.inspect_err(|failure| tracing::warn!("the kubelet is not restarted: {}", failure.message)).is_err()
 }
 
-/// Restarts the kubelet of a node that has joined, and waits until it stays up.
-pub async fn restart_kubelet(root: &Root, new_kubelet: NewKubelet) -> Result<()> {
-    let Some(systemd) = Systemd::of(root) else { return Ok(()) };
-    let hands_over = new_kubelet == NewKubelet::HandOver;
-    if hands_over {
-        membership::await_other_voters(root).await;
-    } else {
-        kubelet_minor::check_restart(root).await?;
+/// Restarts the kubelet of a node that has joined, and waits until it stays up. Says whether it did.
+pub async fn restart_kubelet(root: &Root, new_kubelet: NewKubelet) -> Result<bool> {
+    let Some(systemd) = Systemd::of(root) else { return Ok(false) };
+    match new_kubelet {
+        NewKubelet::Refuse => kubelet_minor::check_restart(root).await?,
+        NewKubelet::LeaveUnstarted if stays_unstarted(root).await => return Ok(false),
+        NewKubelet::LeaveUnstarted => {}
+        NewKubelet::HandOver => membership::await_other_voters(root).await,
     }
     start_anew(systemd, KUBELET).await.map_err(|why| Failure::new(Reason::KubeletUnhealthy, why))?;
     // Only a kubelet that is known to start is worth stopping the control plane for.
     kubelet::wait_for(root, kubelet::check_stays_up, KUBELET_START).await?;
-    if hands_over {
-        return static_pods::hand_over(root).await;
+    if new_kubelet == NewKubelet::HandOver {
+        return static_pods::hand_over(root).await.map(|()| true);
     }
     sleep(SETTLING).await;
-    kubelet::wait_for(root, kubelet::check_stays_up, KUBELET_START).await
+    kubelet::wait_for(root, kubelet::check_stays_up, KUBELET_START).await.map(|()| true)
+}
+
+/// Fails if the control plane runs, and there is no kubelet to start it again once it has been stopped.
+pub async fn check_pods_would_return(root: &Root) -> Result<()> {
+    if Systemd::of(root).is_none() || !Survey::take(root).await.has_control_plane() {
+        return Ok(());
+    }
+    let limit = if kubelet::is_stopped(root).await { Duration::ZERO } else { KUBELET_START };
+    kubelet::wait_for(root, kubelet::check_stays_up, limit).await.map_err(|failure| {
+        let message =
+            format!("the control plane is left as it runs, since nothing would start it again: {}", failure.message);
+        Failure::new(failure.reason, message).hint("bring the kubelet back first")
+    })
 }
 
 async fn restart_one(root: &Root, systemd: Systemd, activation: Activation, unit: &str) -> Result<(), String> {

@@ -14,7 +14,7 @@ use crate::host::systemd::{KUBELET, Systemd};
 use crate::host::{backups, fs, paths};
 use crate::net::pace::random_seed;
 use crate::node::pods::manifest_path;
-use crate::node::{certificates, kubelet, kubelet_minor, membership};
+use crate::node::{certificates, kubelet_minor, membership};
 
 /// The kubelet would start a stand-in after 10 s at the earliest, so a new one takes its place well before that.
 const STAND_IN_LASTS: Duration = Duration::from_secs(3);
@@ -26,6 +26,9 @@ impl Files<'_> {
     pub async fn apply(&mut self, plan: &Plan) -> Result<Vec<String>> {
         plan.check_conflicts()?;
         self.check_kubelet(plan).await?;
+        if self.has_joined && static_pods::has_control_plane(&plan.restarts()) {
+            activate::check_pods_would_return(self.root).await?;
+        }
         let untouched = self.record.clone();
         // Units may be running on what an interrupted apply wrote.
         let was_interrupted = !untouched.owed_restarts.is_empty() || !untouched.pending.is_empty();
@@ -43,7 +46,7 @@ impl Files<'_> {
             return Err(failure.hint("fix that and run it again; the previous files are back in place"));
         }
         let units = self.record.owed_restarts.clone();
-        match self.activate(was_interrupted).await {
+        match activate::restart(self, was_interrupted).await {
             Ok(restarted) => {
                 self.commit()?;
                 activate::restart_agent(self.root, &units).await.map(|()| restarted)
@@ -61,11 +64,6 @@ impl Files<'_> {
     pub async fn check_kubelet(&self, plan: &Plan) -> Result<()> {
         let is_checked = self.new_kubelet == NewKubelet::Refuse && plan.restarts().contains(KUBELET);
         if is_checked { kubelet_minor::check_restart(self.root).await } else { Ok(()) }
-    }
-
-    async fn activate(&self, was_interrupted: bool) -> Result<Vec<String>> {
-        let changed = Vec::from_iter(self.record.pending.keys());
-        activate::restart(self.root, &self.record.owed_restarts, &changed, was_interrupted, self.new_kubelet).await
     }
 
     /// Ends an apply that a crash interrupted: backwards if some of its files were not written, else forwards.
@@ -142,7 +140,7 @@ impl Files<'_> {
         let change_of = |component| manifests.iter().find(|change| change.path == manifest_path(component));
         let mut replaced = Vec::from(Component::CONTROL_PLANE);
         replaced.retain(|component| owes(*component) && change_of(*component).is_some());
-        if replaced.is_empty() || Systemd::of(root).is_none() || kubelet::credentials(root).is_none() {
+        if replaced.is_empty() || Systemd::of(root).is_none() || !self.has_joined {
             return Ok(());
         }
         let stand_in = |component| change_of(component).map_or(Ok(()), |change| self.put_stand_in(change));
@@ -225,7 +223,7 @@ impl Files<'_> {
             self.remember(&path, undo.applied);
         }
         result?;
-        if restarts && let Err(failure) = self.activate(true).await {
+        if restarts && let Err(failure) = activate::restart(self, true).await {
             tracing::error!("with the previous files too, {}", failure.message);
         }
         self.record.pending_inputs = None;

@@ -10,6 +10,7 @@ use crate::config::request::LastInputs;
 use crate::config::scrub;
 use crate::host::fs::{self, Access, Lock};
 use crate::host::{Root, store};
+use crate::node::kubelet;
 use crate::node::labels::Registration;
 
 /// The managed files of a node or an image.
@@ -20,6 +21,8 @@ pub struct Files<'a> {
     pub(super) is_half_written: bool,
     /// What an upgrade is about to put in the place of kubeadm's files.
     pub(super) staged: BTreeMap<PathBuf, Bytes>,
+    /// Whether the kubelet and the static pods are restarted for their files. Before a join they are kubeadm's to start.
+    pub has_joined: bool,
     pub new_kubelet: NewKubelet,
     _lock: Option<Lock>,
 }
@@ -33,6 +36,7 @@ impl<'a> Files<'a> {
             record,
             is_half_written: false,
             staged: BTreeMap::new(),
+            has_joined: kubelet::credentials(root).is_some(),
             new_kubelet: NewKubelet::Refuse,
             _lock: None,
         };

@@ -9,11 +9,11 @@ use serde_json::Value as Json;
 use super::pods::Survey;
 use super::{binaries, health, kubelet, membership};
 use crate::base::failure::{Failure, Reason, Result};
-use crate::format::args::Component;
 use crate::host::Root;
 use crate::host::systemd::{KUBELET, Systemd};
 use crate::kubeadm::Version;
 use crate::net::kube;
+use crate::net::proxy::Proxies;
 
 pub fn release_in(node: &Json) -> &str {
     node["status"]["nodeInfo"]["kubeletVersion"].as_str().unwrap_or_default()
@@ -31,7 +31,8 @@ pub async fn in_charge(root: &Root) -> Option<Version> {
     match running.await {
         Some(version) => Some(version),
         None => {
-            let node = kube::node(&health::local_admin(root).ok()?, &kubelet::node_name(root)).await.ok()??;
+            let read = async |admin: &_| kube::node(admin, &kubelet::node_name(root)).await;
+            let node = health::call_as_admin(root, &Proxies::default(), read).await.ok()??;
             release_in(&node).parse().ok()
         }
     }
@@ -43,11 +44,7 @@ pub async fn check_restart(root: &Root) -> Result<()> {
         return Ok(());
     }
     check_release(root).await?;
-    let pods = Survey::take(root).await;
-    let runs = |component: Component| {
-        pods.starts(component.program(), component.program()).iter().any(|start| start.is_running())
-    };
-    if !Component::CONTROL_PLANE.into_iter().any(runs) {
+    if !Survey::take(root).await.has_control_plane() {
         return Ok(());
     }
     let program = root.follow(binaries::place(root, "kubelet").await);
@@ -57,14 +54,20 @@ pub async fn check_restart(root: &Root) -> Result<()> {
             format!("the installed kubelet is {installed}, and would restart the control plane that {old} has started"),
         )
         .hint(format!("run `kubeadm-agent upgrade {installed}` first, or restart the kubelet yourself"))),
+        // There is no telling, so it may.
+        (_, None) => membership::check_other_voters(root).await,
         _ => Ok(()),
     }
 }
 
+pub async fn is_held(root: &Root) -> Result<bool> {
+    let Some(systemd) = Systemd::of(root) else { return Ok(false) };
+    systemd.is_held(KUBELET).await
+}
+
 /// Fails if the kubelet is being held back, and its start would restart etcd while another voter is down.
 pub async fn check_release(root: &Root) -> Result<()> {
-    let Some(systemd) = Systemd::of(root) else { return Ok(()) };
-    if !systemd.is_held(KUBELET).await? {
+    if !is_held(root).await? {
         return Ok(());
     }
     membership::check_other_voters(root).await.map_err(|failure| Failure {
@@ -73,10 +76,10 @@ pub async fn check_release(root: &Root) -> Result<()> {
     })
 }
 
-/// Keeps the kubelet stopped. Should nothing release it within `limit`, it starts once no other voter is down.
+/// Keeps the kubelet stopped. Should nothing release it within `limit`, it starts in this node's next turn.
 pub async fn hold(root: &Root, limit: Duration) -> Result<()> {
     let Some(systemd) = Systemd::of(root) else { return Ok(()) };
-    systemd.hold(KUBELET, limit, &[&crate::host::process::own_path()?.to_string_lossy(), "await-voters"]).await
+    systemd.hold(KUBELET, limit, &[&crate::host::process::own_path()?.to_string_lossy(), "await-turn"]).await
 }
 
 /// Does nothing if it is not being held.

@@ -166,6 +166,12 @@ impl<'a> Survey<'a> {
         self.starts(component.program(), component.program()).pop()
     }
 
+    /// Whether any of its components is running.
+    pub fn has_control_plane(&self) -> bool {
+        let starts = Component::CONTROL_PLANE.map(|component| self.starts(component.program(), component.program()));
+        starts.iter().flatten().any(|start| start.is_running())
+    }
+
     pub fn has_exited(&self, component: Component) -> bool {
         self.latest(component).is_some_and(Container::has_exited)
     }

@@ -60,7 +60,13 @@ fn reconfigure(cluster: &Cluster) {
     node.sh("kubeadm-agent apply");
     assert_ne!(command_line(&node, "kube-apiserver"), server);
 
+    let server = command_line(&node, "kube-apiserver");
     audit_layer(&node, "Bogus");
+    node.layer("deadline", "retry: {deadline: 3s}");
+    node.sh("systemctl stop kubelet");
+    assert_refused(&node, "kubeadm-agent apply", &["KubeletUnhealthy", "nothing would start it again"]);
+    assert_eq!(command_line(&node, "kube-apiserver"), server);
+    node.sh("rm /etc/kubeadm-agent/conf.d/deadline.yaml; systemctl start kubelet");
     assert_refused(&node, "kubeadm-agent apply", &["RestartFailed", "kube-apiserver", "Bogus"]);
     assert_has(&node.read("/etc/audit/policy.yaml"), &["Metadata"]);
     assert_eq!(node.sh("curl -sk https://127.0.0.1:6443/readyz"), "ok");
@@ -120,7 +126,17 @@ fn renew(cluster: &Cluster) {
     assert_has(&node.read("/run/kubeadm-agent/kubeadm-agent.prom"), &["certificate_expiry_timestamp_seconds{"]);
     let second = await_renewal(first);
     node.power_cycle(|| until("the end of their life", 0.5, || (jiff::Timestamp::now() > second).then_some(())));
-    await_renewal(second);
+    let third = await_renewal(second);
+
+    // Now they run out while the pods run, and the kubelet's with them.
+    let scheduler = command_line(&node, "kube-scheduler");
+    node.sh("systemctl stop kubeadm-agent");
+    until("the end of their life", 0.5, || (jiff::Timestamp::now() > third).then_some(()));
+    node.sh("cd /var/lib/kubelet/pki; own=$(readlink -f kubelet-client-current.pem); ca=/etc/kubernetes/pki/ca
+        { openssl x509 -in $own -CA $ca.crt -CAkey $ca.key -days 0; openssl pkey -in $own; } > new; mv new $own
+        sleep 1; systemctl start kubeadm-agent");
+    await_renewal(third);
+    assert_ne!(command_line(&node, "kube-scheduler"), scheduler);
     assert_has(&cluster.kubectl("get nodes"), &["cp1"]);
 }
 

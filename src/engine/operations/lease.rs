@@ -54,6 +54,15 @@ async fn take(root: &Root, proxies: &Proxies) -> Result<Option<String>, Obstacle
     health::call_as_admin(root, proxies, async |client| write(client, &own, &own).await).await
 }
 
+fn held_by(other: &str) -> Failure {
+    Failure::new(Reason::AwaitingTurn, format!("{other} is changing its control plane, and holds the Lease {NAME}"))
+}
+
+/// Fails only if another node is known to hold it.
+pub async fn try_take(root: &Root, proxies: &Proxies) -> Result<()> {
+    take(root, proxies).await.ok().flatten().map_or(Ok(()), |other| Err(held_by(&other)))
+}
+
 async fn acquire(cx: &Context<'_>, proxies: &Proxies) {
     let mut answered = Instant::now();
     loop {
@@ -62,11 +71,7 @@ async fn acquire(cx: &Context<'_>, proxies: &Proxies) {
             Ok(None) => break,
             Ok(Some(other)) => {
                 answered = Instant::now();
-                let waiting = Failure::new(
-                    Reason::AwaitingTurn,
-                    format!("{other} is changing its control plane, and holds the Lease {NAME}"),
-                );
-                cx.progress.set_cause(Source::Cluster, Some(waiting));
+                cx.progress.set_cause(Source::Cluster, Some(held_by(&other)));
                 sleep(ASKED_EVERY).await;
             }
             Err(obstacle) => {

@@ -25,7 +25,7 @@ use crate::node::installed::Kubeadm;
 use crate::node::leftovers::Baseline;
 use crate::node::membership::{self, View};
 use crate::node::pods::{Manifest, Survey, manifest_path};
-use crate::node::{certificates, health, kubelet, runtime};
+use crate::node::{certificates, health, kubelet, kubelet_minor, runtime};
 
 /// How long a load balancer may go on sending us to our own API server, which is gone.
 const API_WITHIN: Duration = Duration::from_secs(30);
@@ -141,6 +141,8 @@ async fn leave_external_etcd(cx: &Context<'_>, config: &Config, force: bool) -> 
 
 /// The kubelet goes first, or it would start the pods again, and register its Node again.
 async fn stop_node(root: &Root) -> Result<()> {
+    // Or its guard would start it later.
+    kubelet_minor::release(root).await?;
     if let Some(systemd) = Systemd::of(root)
         && systemd.unit(KUBELET).await?.is_loaded
     {

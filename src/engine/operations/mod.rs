@@ -2,6 +2,7 @@
 
 pub mod apply;
 mod decide;
+pub mod held_kubelet;
 mod lease;
 pub mod leave;
 mod manifests;
@@ -26,8 +27,15 @@ fn start_deadline(cx: &Context) -> Config {
 /// Also ends an apply that a crash has interrupted: the API may be down until then.
 async fn begin(cx: &Context<'_>) -> Result<Config> {
     let config = start_deadline(cx);
-    Files::lock(cx.root).await?.recover().await?;
+    lock_files(cx).await?.recover().await?;
     Ok(config)
+}
+
+/// The node counts as joined even while its kubelet is getting a new certificate.
+async fn lock_files<'a>(cx: &Context<'a>) -> Result<Files<'a>> {
+    let mut files = Files::lock(cx.root).await?;
+    files.has_joined = true;
+    Ok(files)
 }
 
 /// Takes back a change that is under way, and gives the other control planes their turn.

@@ -78,7 +78,7 @@ pub async fn round(cx: &Context<'_>) -> Result<Next> {
     let renew = async {
         let configuration =
             health::call_as_admin(root, &config.proxies, kube::cluster_configuration).await.unwrap_or_default();
-        let (mut files, mut plan, now) = (Files::lock(root).await?, Plan::default(), Timestamp::now());
+        let (mut files, mut plan, now) = (super::lock_files(cx).await?, Plan::default(), Timestamp::now());
         // Those that were made with the one that is due go with it, so that the components restart once.
         let is_old = |certificate: &Certificate| {
             let due = due_at(&certificate.validity);

@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::{decide, lease, manifests, renew};
+use super::{decide, held_kubelet, lease, manifests, renew};
 use crate::base::failure::{Failure, Reason, Result};
 use crate::base::logs;
 use crate::checks::upgrade::{self as checks, CONFIG_MAP, UNDER_WAY};
@@ -54,6 +54,7 @@ struct Job<'a> {
 
 pub async fn round(cx: &Context<'_>, asked: &Upgrade) -> Result<Next> {
     let (root, config) = (cx.root, super::start_deadline(cx));
+    held_kubelet::release(root, &config.proxies).await?;
     recover(root).await?;
     let (Lifecycle::Joined(_, role) | Lifecycle::JoinedByHand(role)) = cx.lifecycle() else {
         return Err(
@@ -91,7 +92,6 @@ pub async fn round(cx: &Context<'_>, asked: &Upgrade) -> Result<Next> {
 
 /// Ends what a crash has interrupted. A new kubelet that has not started yet waits for this node's turn.
 async fn recover(root: &Root) -> Result<()> {
-    release_kubelet(root).await?;
     if restore_kubelet_files(root)? && kubelet_minor::check_restart(root).await.is_ok() {
         kubelet::restart(root, "its files were restored").await;
     }
@@ -101,17 +101,16 @@ async fn recover(root: &Root) -> Result<()> {
 }
 
 pub async fn stand_down(cx: &Context<'_>) -> Result<()> {
-    let (released, restored) = (release_kubelet(cx.root).await, restore_kubelet_files(cx.root));
+    let (root, config) = (cx.root, cx.read_config());
+    let (released, restored) = (held_kubelet::release(root, &config.proxies).await, restore_kubelet_files(root));
     if cx.has_reached(Milestone::IsFirst) {
-        announce(cx.root, &cx.read_config(), None).await;
+        announce(root, &config, None).await;
     }
-    super::stand_down(cx).await.and(restored).and(released)
-}
-
-/// A hand-over that was broken off has left it stopped, and the API with it.
-async fn release_kubelet(root: &Root) -> Result<()> {
-    kubelet_minor::check_release(root).await?;
-    kubelet_minor::release(root).await
+    match released {
+        // The control plane is about to restart, so the Lease stays until it runs out.
+        Ok(true) => restored.map(drop),
+        _ => super::stand_down(cx).await.and(restored).and(released).map(drop),
+    }
 }
 
 /// Says in the status what a hand-over is waiting for.
@@ -138,7 +137,11 @@ fn restore_kubelet_files(root: &Root) -> Result<bool> {
     let Some(text) = fs::peek(&kubelet_copies(root)) else { return Ok(false) };
     for (path, (text, access)) in serde_json::from_str::<BTreeMap<PathBuf, (String, Access)>>(&text).unwrap_or_default()
     {
-        fs::write(&root.follow(path), text, access)?;
+        if fs::peek(&root.follow(&path)).as_ref() != Some(&text) {
+            // It may be an operator's correction.
+            backups::keep(root, &path)?;
+            fs::write(&root.follow(path), text, access)?;
+        }
     }
     fs::remove(&kubelet_copies(root)).map(|()| true)
 }
@@ -326,6 +329,8 @@ impl Job<'_> {
             membership::check_other_voters(root).await?;
             cx.reach(Milestone::HandingOver)?;
             files.new_kubelet = NewKubelet::HandOver;
+        } else if !self.upgrades_kubelet {
+            files.new_kubelet = NewKubelet::LeaveUnstarted;
         }
         self.binaries.install(root, "kubeadm").await?;
         if self.upgrades_kubelet && self.binaries.missing().contains(&"kubelet") {
@@ -347,7 +352,7 @@ impl Job<'_> {
         let restarted = async {
             let planned = wanted.checked_plan(root, files).await?;
             let is_restarted = wanted.apply(root, files, &planned).await?.iter().any(|unit| unit == KUBELET);
-            if is_restarted { Ok(()) } else { restart_kubelet(root, files.new_kubelet).await }
+            if is_restarted { Ok(()) } else { restart_kubelet(root, files.new_kubelet).await.map(drop) }
         };
         let Err(failure) = restarted.await else { return Ok(()) };
         if !self.cx.has_reached(Milestone::KubeletReplaced)
@@ -359,7 +364,7 @@ impl Job<'_> {
         let has_made_pods = kubelet_minor::check_restart(root).await.is_err();
         let hint =
             match restart_kubelet(root, if has_made_pods { NewKubelet::HandOver } else { NewKubelet::Refuse }).await {
-                Ok(()) => "the old kubelet is back".to_owned(),
+                Ok(_) => "the old kubelet is back".to_owned(),
                 Err(again) => format!("the old kubelet is back, but {}", again.message),
             };
         Err(Failure::new(Reason::RestartFailed, failure.message)
