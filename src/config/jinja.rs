@@ -16,7 +16,7 @@ static EXPRESSION: LazyLock<Regex> = LazyLock::new(|| {
 pub fn has_header(text: &str) -> bool {
     let mut lines = text.trim_start_matches('\u{feff}').lines();
     let first_line = lines.find(|line| !["", "---"].contains(&line.trim())).unwrap_or_default();
-    first_line.replace(' ', "").eq_ignore_ascii_case(&HEADER.replace(' ', ""))
+    first_line.replace(char::is_whitespace, "").eq_ignore_ascii_case(&HEADER.replace(' ', ""))
 }
 
 pub fn count_expressions(text: &str) -> usize {
@@ -72,6 +72,11 @@ pub fn escape_around_expressions(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_header_may_have_any_blanks() {
+        assert_eq!(["##template:jinja\t\r\n", "a: 1\n## template: jinja"].map(has_header), [true, false]);
+    }
 
     #[test]
     fn only_cloud_inits_variables_are_left_to_it() {
