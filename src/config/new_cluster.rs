@@ -15,7 +15,7 @@ use crate::base::failure::{Failure, Result};
 use crate::format::layers::AGENT_KIND;
 use crate::host::paths::{PKI, STATE_DIR};
 use crate::host::{fs, store};
-use crate::kubeadm::{CLUSTER, INIT, JOIN, V1BETA4};
+use crate::kubeadm::{CLUSTER, INIT, JOIN, V1BETA4, Version};
 use crate::net::authority::ClusterSecrets;
 use crate::net::pki;
 
@@ -52,10 +52,12 @@ impl FromStr for Endpoint {
 }
 
 impl FromStr for Release {
-    type Err = &'static str;
+    type Err = String;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        kubernetes::release(text).map(Self).ok_or("expected a whole version, like v1.34.3")
+        let release = kubernetes::release(text).ok_or("expected a whole version, like v1.34.3")?;
+        let is_known = release.parse().is_ok_and(|version: Version| version >= Version::OLDEST);
+        is_known.then_some(Self(release)).ok_or_else(|| format!("the oldest version supported is {}", Version::OLDEST))
     }
 }
 

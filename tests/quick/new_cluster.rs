@@ -83,6 +83,7 @@ fn new_cluster_keeps_what_is_there_and_refuses_bad_input() {
         sandbox.run(&format!("new-cluster --output bad --endpoint {endpoint}")).ends(2, &["HOST:PORT"]);
     }
     sandbox.run(&format!("{NEW} bad --kubernetes-version 1.34")).ends(2, &["v1.34.3"]);
+    sandbox.run(&format!("{NEW} bad --kubernetes-version v1.20.1")).ends(2, &["oldest", "1.29"]);
     assert!(!sandbox.path("bad").exists());
     sandbox.run("new-cluster --output six --endpoint [fd00::1]:6443").ok();
     sandbox.run("validate --config six/worker.yaml").ok();
