@@ -150,7 +150,8 @@ pub async fn apply(root: &Root, args: Args) -> Result<u8> {
     if args.output == Output::Json {
         show_json(&planned, &restarted)?;
     } else {
-        let written = writes(&planned).map(|change| format!("changed: {}\n", change.path.display()));
+        let verb = |change: &Change| if change.removes() { "removed" } else { "changed" };
+        let written = writes(&planned).map(|change| format!("{}: {}\n", verb(change), change.path.display()));
         let restarted = restarted.iter().map(|unit| format!("restarted: {unit}\n"));
         show(&(written.chain(restarted).collect::<String>() + &notes(&planned)))?;
     }

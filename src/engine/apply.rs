@@ -29,7 +29,7 @@ pub struct Wanted {
     pub(super) version: Version,
     /// The `--layer` files.
     pub named: Vec<Input>,
-    /// A line for each input that counts as last applied.
+    /// A line for each input that counts as last applied, or no longer counts.
     pub passed_over: Vec<String>,
 }
 
@@ -90,6 +90,11 @@ impl Wanted {
         if named.is_empty() {
             passed_over.extend(inputs::refresh(root, &directory, &mut last.layers));
         } else {
+            let dropped = last.layers.iter().filter(|old| named.iter().all(|new| new.location != old.location));
+            let dropped = dropped.filter(|old| old.text.as_ref().is_some_and(|text| !text.is_empty()));
+            passed_over.extend(dropped.map(|old| {
+                format!("warning: what {} has set is undone, since --layer no longer names it", old.location)
+            }));
             (last.layers, last.layers_follow_join) = (named.clone(), joined.is_some());
         }
         inputs::fetch_all(root, &mut request).await?;

@@ -101,6 +101,10 @@ impl Change {
         &self.spec.restart
     }
 
+    pub fn removes(&self) -> bool {
+        self.writes() && self.after.is_none()
+    }
+
     pub fn writes(&self) -> bool {
         self.before != self.after
     }

@@ -39,6 +39,22 @@ fn the_conflict_table_holds() {
 }
 
 #[test]
+fn naming_another_layer_says_what_goes() {
+    let sandbox = Sandbox::new();
+    let apply = |name: &str| {
+        let files = entry(&format!("/{name}.env"), "A=1", "");
+        sandbox.put(
+            &format!("/{name}.yaml"),
+            format!("apiVersion: kubeadm-agent/v1\nkind: AgentConfig\nfiles: [{files}]"),
+        );
+        sandbox.run(&format!("apply --layer {}", sandbox.path(&format!("/{name}.yaml")).display())).ok()
+    };
+    assert_eq!(apply("first").err + &apply("first").err, "");
+    let ran = apply("second");
+    assert_has(&(ran.out + &ran.err), &["removed: /first.env", "changed: /second.env", "first.yaml has set is undone"]);
+}
+
+#[test]
 fn others_edits_outlive_the_agents_keys() {
     let sandbox = Sandbox::new();
     apply(sandbox.put("/a.toml", "a = 1\nb = 1\n"), &[entry("/a.toml", "a = 2\nb = 2\nt.c = 2", "")]).ok();
