@@ -5,12 +5,18 @@
 use std::sync::LazyLock;
 
 use kubeadm_agent::base::duration::GoDuration;
+use kubeadm_agent::base::secret::Location;
 use kubeadm_agent::base::{failure, redact};
+use kubeadm_agent::config::jinja;
+use kubeadm_agent::config::new_cluster::Endpoint;
 use kubeadm_agent::format::layers::{Findings, Layers, Source};
-use kubeadm_agent::format::merge::{Format, Rules, Syntax, reconcile};
+use kubeadm_agent::format::merge::{self, Format, Rules, Syntax, reconcile};
 use kubeadm_agent::format::yaml;
 use kubeadm_agent::kubeadm::explain::explain;
-use kubeadm_agent::kubeadm::{Target, Version, output, render};
+use kubeadm_agent::kubeadm::{Target, Version, images, output, render, upgrade};
+use kubeadm_agent::net::pki;
+use kubeadm_agent::node::labels::Registration;
+use kubeadm_agent::node::pods::Manifest;
 
 static TARGET: LazyLock<String> = LazyLock::new(|| std::env::var("FUZZ_TARGET").expect("FUZZ_TARGET"));
 
@@ -70,6 +76,19 @@ fn redaction(text: &str) {
     }
 }
 
+/// What is read from a node's own files and programs, and from a template.
+fn readers(text: &str) {
+    if let Some(pod) = Manifest::parse(text) {
+        let _ = (pod.liveness_url(), pod.endpoint(), pod.reads_only_at_start("/etc/a".as_ref()));
+        images::release(pod.image());
+    }
+    let _ = (upgrade::phases(text), images::release(text), merge::unit_command(&[text.to_owned()]));
+    let _ = (merge::env_variables(text), merge::kubelet_env_flags("f", text), Registration::of([text].into_iter()));
+    let _ = (pki::validity(text), pki::pins(text), Location::new(text).to_string(), text.parse::<Endpoint>());
+    let _ = (jinja::with_stand_ins(text), jinja::escape_around_expressions(text));
+    assert_eq!(jinja::escape(text).replace("{{ '{' }}", "{"), text);
+}
+
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let key_value = ["a.env", "sysctl.conf", "a.properties", "/etc/modules"].map(|path| (Format::KeyValue, path));
     let edited = [
@@ -79,12 +98,15 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         (Format::Json, "f"),
         (Format::Systemd, "f"),
         (Format::KubeletEnv, "f"),
+        (Format::KubeletFlags, "f"),
+        (Format::StaticPod, "f"),
     ];
     match TARGET.as_str() {
         "args" => args(text),
         "duration" => duration(text),
         "key-value" => merge(text, &key_value).unwrap_or_default(),
         "edits" => merge(text, &edited).unwrap_or_default(),
+        "readers" => readers(text),
         "output" => kubeadm_output(text),
         "redaction" => redaction(text),
         other => panic!("no target {other}"),
