@@ -325,7 +325,7 @@ impl Config {
         let fault = if token.is_some() { "holds no token like abcdef.<16 characters>" } else { "cannot be read" };
         let failure = || {
             Failure::new(Reason::TokenNotAccepted, format!("the token file {} {fault}", path.display()))
-                .hint("write a bootstrap token to it")
+                .hint("write a bootstrap token to it, as UTF-8 text")
         };
         token.filter(|token| kubeadm::is_token(token)).map(Some).ok_or_else(failure)
     }
