@@ -1,8 +1,9 @@
 //! `upgrade`: the control plane all at once, then kubeadm's part, then the kubelet.
 
-use std::collections::BTreeMap;
-use std::convert::Infallible;
-use std::path::{Path, PathBuf};
+mod kubelet_files;
+mod kubelet_switch;
+
+use std::path::Path;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
@@ -19,10 +20,10 @@ use crate::engine::apply::Wanted;
 use crate::engine::context::{Context, Next};
 use crate::engine::lifecycle::Lifecycle;
 use crate::engine::output::{Exited, run_kubeadm};
-use crate::engine::progress::{Phase, Source};
+use crate::engine::progress::Phase;
 use crate::engine::state::{Joined, Milestone};
 use crate::engine::verify;
-use crate::files::{Files, NewKubelet, restart_kubelet};
+use crate::files::{Files, NewKubelet};
 use crate::format::args::Component;
 use crate::format::yaml::Node;
 use crate::host::fs::{self, Access};
@@ -34,11 +35,8 @@ use crate::kubeadm::{PATCHES_DIR, Role, Version, images};
 use crate::net::kube;
 use crate::node::binaries::{self, Staged};
 use crate::node::pods::{Manifest, manifest_path};
-use crate::node::{health, kubelet, kubelet_minor, membership, patches, runtime};
+use crate::node::{health, kubelet, kubelet_minor, patches, runtime};
 
-/// kubeadm writes these in place.
-const KUBELET_FILES: [&str; 4] =
-    [paths::KUBELET_CONFIG, paths::KUBELET_FLAGS, "/var/lib/kubelet/instance-config.yaml", paths::KUBELET_CONF];
 const ETCD_BACKUP: &str = "etcd-before-upgrade";
 /// For control planes that were told at the same moment as a worker.
 const HEAD_START: Duration = Duration::from_secs(8);
@@ -92,7 +90,7 @@ pub async fn round(cx: &Context<'_>, asked: &Upgrade) -> Result<Next> {
 
 /// Ends what a crash has interrupted. A new kubelet that has not started yet waits for this node's turn.
 async fn recover(root: &Root) -> Result<()> {
-    if restore_kubelet_files(root)? && kubelet_minor::check_restart(root).await.is_ok() {
+    if kubelet_files::restore(root)? && kubelet_minor::check_restart(root).await.is_ok() {
         kubelet::restart(root, "its files were restored").await;
     }
     let mut files = Files::lock(root).await?;
@@ -102,7 +100,7 @@ async fn recover(root: &Root) -> Result<()> {
 
 pub async fn stand_down(cx: &Context<'_>) -> Result<()> {
     let (root, config) = (cx.root, cx.read_config());
-    let (released, restored) = (held_kubelet::release(root, &config.proxies).await, restore_kubelet_files(root));
+    let (released, restored) = (held_kubelet::release(root, &config.proxies).await, kubelet_files::restore(root));
     if cx.has_reached(Milestone::IsFirst) {
         announce(root, &config, None).await;
     }
@@ -113,37 +111,11 @@ pub async fn stand_down(cx: &Context<'_>) -> Result<()> {
     }
 }
 
-/// Says in the status what a hand-over is waiting for.
-async fn report_voters(cx: &Context<'_>) -> Infallible {
-    loop {
-        sleep(Duration::from_secs(2)).await;
-        cx.progress.set_cause(Source::Membership, membership::check_other_voters(cx.root).await.err());
-    }
-}
-
 /// Tells workers that are waiting for the control planes. They lose only patience if it fails.
 async fn announce(root: &Root, config: &Config, version: Option<&str>) {
     let patch = json!({"metadata": {"annotations": {UNDER_WAY: version}}});
     let _ =
         health::call_as_admin(root, &config.proxies, async |admin| kube::patch(admin, CONFIG_MAP, &patch).await).await;
-}
-
-fn kubelet_copies(root: &Root) -> PathBuf {
-    root.state(store::SCRATCH).join("kubelet.json")
-}
-
-/// Puts back what a kubeadm that did not end may have torn. Says whether there was one.
-fn restore_kubelet_files(root: &Root) -> Result<bool> {
-    let Some(text) = fs::peek(&kubelet_copies(root)) else { return Ok(false) };
-    for (path, (text, access)) in serde_json::from_str::<BTreeMap<PathBuf, (String, Access)>>(&text).unwrap_or_default()
-    {
-        if fs::peek(&root.follow(&path)).as_ref() != Some(&text) {
-            // It may be an operator's correction.
-            backups::keep(root, &path)?;
-            fs::write(&root.follow(path), text, access)?;
-        }
-    }
-    fs::remove(&kubelet_copies(root)).map(|()| true)
 }
 
 impl Job<'_> {
@@ -283,23 +255,9 @@ impl Job<'_> {
         let mut files = Files::lock(root).await?;
         if !cx.has_reached(Milestone::KubeadmDone) {
             patches::install_staged(root)?;
-            let read = |path: &'static str| {
-                Some((path, (fs::peek(&root.follow(path))?, Access::of(&root.follow(path).metadata().ok()?))))
-            };
-            fs::make_directory(&root.state(store::SCRATCH), 0o700)?;
-            fs::write(
-                &kubelet_copies(root),
-                json!(BTreeMap::from_iter(KUBELET_FILES.into_iter().filter_map(read))).to_string(),
-                Access::PRIVATE,
-            )?;
+            kubelet_files::keep(root)?;
             self.kubeadm(|phase| !["preflight", "control-plane"].contains(&phase)).await?;
-            fs::sync_all(
-                KUBELET_FILES
-                    .map(|path| root.follow(path))
-                    .into_iter()
-                    .chain(fs::list(&root.at("/etc/kubernetes/tmp"))?),
-            )?;
-            fs::remove(&kubelet_copies(root))?;
+            kubelet_files::commit(root)?;
             cx.reach(Milestone::KubeadmDone)?;
         }
         cx.progress.enter(Phase::Kubelet);
@@ -317,58 +275,6 @@ impl Job<'_> {
             sleep(Duration::from_millis(250)).await;
         }
         Ok(())
-    }
-
-    async fn switch_kubelet(&self, role: Role, files: &mut Files<'_>) -> Result<()> {
-        let (cx, root) = (self.cx, self.cx.root);
-        let hands_over = cx.has_reached(Milestone::HandingOver)
-            || (role == Role::ControlPlane
-                && self.upgrades_kubelet
-                && kubelet_minor::in_charge(root).await != Some(self.target));
-        if hands_over {
-            membership::check_other_voters(root).await?;
-            cx.reach(Milestone::HandingOver)?;
-            files.new_kubelet = NewKubelet::HandOver;
-        } else if !self.upgrades_kubelet {
-            files.new_kubelet = NewKubelet::LeaveUnstarted;
-        }
-        self.binaries.install(root, "kubeadm").await?;
-        if self.upgrades_kubelet && self.binaries.missing().contains(&"kubelet") {
-            cx.reach(Milestone::KubeletReplaced)?;
-            self.binaries.install(root, "kubelet").await?;
-        }
-        let restarted = tokio::select! {
-            restarted = self.restart_kubelet(files) => restarted,
-            never = report_voters(cx), if hands_over => match never {},
-        };
-        cx.progress.set_cause(Source::Membership, None);
-        restarted?;
-        cx.save(|state| state.milestones.retain(|milestone| *milestone != Milestone::HandingOver))
-    }
-
-    /// With its layers. If the agent has installed one that does not stay up, the old one goes back.
-    async fn restart_kubelet(&self, files: &mut Files<'_>) -> Result<()> {
-        let (root, wanted) = (self.cx.root, self.wanted(files).await?);
-        let restarted = async {
-            let planned = wanted.checked_plan(root, files).await?;
-            let is_restarted = wanted.apply(root, files, &planned).await?.iter().any(|unit| unit == KUBELET);
-            if is_restarted { Ok(()) } else { restart_kubelet(root, files.new_kubelet).await.map(drop) }
-        };
-        let Err(failure) = restarted.await else { return Ok(()) };
-        if !self.cx.has_reached(Milestone::KubeletReplaced)
-            || !matches!(failure.reason, Reason::KubeletUnhealthy | Reason::RestartFailed)
-        {
-            return Err(failure);
-        }
-        backups::restore_program(root, &binaries::place(root, "kubelet").await)?;
-        let has_made_pods = kubelet_minor::check_restart(root).await.is_err();
-        let hint =
-            match restart_kubelet(root, if has_made_pods { NewKubelet::HandOver } else { NewKubelet::Refuse }).await {
-                Ok(_) => "the old kubelet is back".to_owned(),
-                Err(again) => format!("the old kubelet is back, but {}", again.message),
-            };
-        Err(Failure::new(Reason::RestartFailed, failure.message)
-            .hint(format!("correct that and upgrade again; {hint}")))
     }
 }
 
