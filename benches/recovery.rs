@@ -1,7 +1,7 @@
 //! The agent beside plain kubeadm in the lab. Needs root.
 //!
 //! `cargo bench --bench recovery -- [RUNS] [trials [TRIAL...]] [control-plane] [long-outage] [upgrade]
-//! [causes] [requests] [crowd] [footprint] [outage]`
+//! [peers-blocked] [causes] [requests] [crowd] [footprint] [outage]`
 
 #![allow(clippy::unwrap_used)]
 
@@ -30,9 +30,13 @@ fn cluster(name: &str, contender: Contender) -> Cluster {
     cluster
 }
 
+fn trial(name: &str) -> trials::Trial {
+    trials::TRIALS.iter().find(|(known, _)| *known == name).unwrap().1
+}
+
 /// Prints a row and gives the ratio of the means. The contenders take turns, with faults of the same lengths.
 fn compare(name: &str, runs: usize, time: impl Fn(Contender, trials::Trial, f64) -> f64) -> f64 {
-    let trial = trials::TRIALS.iter().find(|(known, _)| *known == name).unwrap().1;
+    let trial = trial(name);
     let times: Vec<_> = (0..runs)
         .map(|run| CONTENDERS.map(|contender| time(contender, trial, (run as f64 + 0.5) / runs as f64)))
         .collect();
@@ -161,6 +165,9 @@ fn footprint() {
         );
         println!("{command}: {} ms", node.sh(&script).trim());
     }
+    let started = std::time::Instant::now();
+    node.sh("kubeadm-agent leave --yes");
+    println!("leave: {} ms", started.elapsed().as_millis());
 }
 
 /// How long after `join` starts the status names the cause.
@@ -248,6 +255,14 @@ fn long_outage(runs: usize) {
     row("long outage", &pairs.iter().map(|pair| pair.each_ref().map(&mut time)).collect::<Vec<_>>());
 }
 
+/// Plain kubeadm gives up in this trial, so it has no time.
+fn peers_blocked(runs: usize) {
+    for run in 0..runs {
+        let took = trial("cp-peers-blocked")(&cluster("bench", Contender::Agent), (run as f64 + 0.5) / runs as f64);
+        println!("cp-peers-blocked: joined {:.1} s after the fault", took.as_secs_f64());
+    }
+}
+
 fn outage() {
     let cluster = cluster("outage", Contender::Agent);
     let nodes = ["refuse", "drop"].map(|manner| (manner, cluster.worker()));
@@ -275,11 +290,12 @@ fn main() {
             trial(&cluster("bench", contender), spread).as_secs_f64()
         });
     };
-    let all: [(_, &dyn Fn()); 10] = [
+    let all: [(_, &dyn Fn()); 11] = [
         ("trials", &|| workers(runs, &only)),
         ("control-plane", &control_plane),
         ("long-outage", &|| long_outage(runs)),
         ("upgrade", &|| upgrade(runs)),
+        ("peers-blocked", &|| peers_blocked(runs)),
         ("causes", &causes),
         ("causes", &reported_causes),
         ("requests", &|| requests(runs)),

@@ -180,16 +180,19 @@ runcmd:"#;
 fn bad_apiserver_flag(cluster: &Cluster) {
     let node = cluster.control_plane("cp2");
     node.layer("flag", "extraArgs: {apiServer: [{name: no-such-flag, value: x}]}");
-    node.begin();
+    let started = node.begin();
     node.await_cause("ControlPlaneUnhealthy", &["kube-apiserver", "unknown flag: --no-such-flag"]);
+    let named = started.elapsed();
     let voter =
         until("our vote", 0.5, || member_at(cluster, "10.77.0.12").filter(|member| member["isLearner"] != true));
     node.layer("flag", "retry: {deadline: 1s}");
     node.sh("systemctl restart kubeadm-agent");
     assert_eq!((node.exit_code(), node.has(SENTINEL), member_at(cluster, "10.77.0.12")), (4, false, Some(voter)));
     node.forget_callers();
+    let given_up = started.elapsed();
     node.sh("rm /etc/kubeadm-agent/conf.d/flag.yaml; kubeadm-agent retry");
-    node.joined();
+    let joined = node.joined() - started;
+    println!("       the bad flag was named at {named:.1?}; given up at {given_up:.1?}; joined at {joined:.1?}");
 }
 
 fn pod_cannot_start(cluster: &Cluster) {
