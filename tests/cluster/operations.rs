@@ -62,12 +62,13 @@ fn reconfigure(cluster: &Cluster) {
 
     let server = command_line(&node, "kube-apiserver");
     audit_layer(&node, "Bogus");
-    node.layer("deadline", "retry: {deadline: 3s}");
     node.sh("systemctl stop kubelet");
-    assert_refused(&node, "kubeadm-agent apply", &["KubeletUnhealthy", "nothing would start it again"]);
+    node.call("kubeadm-agent apply");
+    until("the refusal", 0.2, || node.log().contains("nothing would start it again").then_some(()));
     assert_eq!(command_line(&node, "kube-apiserver"), server);
-    node.sh("rm /etc/kubeadm-agent/conf.d/deadline.yaml; systemctl start kubelet");
-    assert_refused(&node, "kubeadm-agent apply", &["RestartFailed", "kube-apiserver", "Bogus"]);
+    node.sh("systemctl start kubelet");
+    assert_eq!(node.exit_code(), 3);
+    assert_has(&node.log(), &["RestartFailed", "kube-apiserver", "Bogus"]);
     assert_has(&node.read("/etc/audit/policy.yaml"), &["Metadata"]);
     assert_eq!(node.sh("curl -sk https://127.0.0.1:6443/readyz"), "ok");
     audit_layer(&node, "Metadata");
@@ -123,7 +124,8 @@ fn renew(cluster: &Cluster) {
         new
     };
     let first = until("the expiry", 0.2, || expiry(&node, "apiserver"));
-    assert_has(&node.read("/run/kubeadm-agent/kubeadm-agent.prom"), &["certificate_expiry_timestamp_seconds{"]);
+    let metrics = || node.read("/run/kubeadm-agent/kubeadm-agent.prom");
+    until("the metric", 0.2, || metrics().contains("certificate_expiry_timestamp_seconds{").then_some(()));
     let second = await_renewal(first);
     node.power_cycle(|| until("the end of their life", 0.5, || (jiff::Timestamp::now() > second).then_some(())));
     let third = await_renewal(second);
