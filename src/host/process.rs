@@ -12,13 +12,15 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
-use tokio::time::timeout;
+use tokio::process::Child;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::base::failure::{Failure, Result};
 
 const LONGEST_LINE: u64 = 64 << 10;
 /// A child that a program leaves behind may hold its pipes open for ever.
 const LAST_OUTPUT: Duration = Duration::from_millis(200);
+const LONGEST_BUSY: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stream {
@@ -58,7 +60,7 @@ impl Command {
         unsafe {
             self.0.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?));
         }
-        let mut child = self.0.spawn()?;
+        let mut child = self.spawn().await?;
         let _group = child.id().map(|pid| Group(Pid::from_raw(pid as i32)));
         let on_line = std::cell::RefCell::new(on_line);
         let (out, error) = (child.stdout.take(), child.stderr.take());
@@ -74,6 +76,19 @@ impl Command {
             status = child.wait() => {
                 let _ = timeout(LAST_OUTPUT, output).await;
                 status
+            }
+        }
+    }
+
+    /// A file that has just been written stays open in each child that was forked meanwhile, until that child's exec.
+    async fn spawn(&mut self) -> io::Result<Child> {
+        let since = Instant::now();
+        loop {
+            match self.0.spawn() {
+                Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy && since.elapsed() < LONGEST_BUSY => {
+                    sleep(Duration::from_millis(10)).await
+                }
+                result => return result,
             }
         }
     }
@@ -175,4 +190,23 @@ pub fn is_running(program: &str) -> bool {
     let name = &program[..program.len().min(15)];
     let processes = super::fs::list(Path::new("/proc")).unwrap_or_default();
     processes.iter().filter_map(|process| super::fs::peek(&process.join("comm"))).any(|comm| comm.trim_end() == name)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::unix::fs::OpenOptionsExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_program_that_is_still_open_for_writing_runs_once_it_is_closed() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("program");
+        let mut file = std::fs::File::options().write(true).create_new(true).mode(0o755).open(&path).unwrap();
+        file.write_all(b"#!/bin/sh\necho ran").unwrap();
+        let run = Command::new(&path, [""; 0]).output(Duration::from_secs(60));
+        let (output, ()) = tokio::join!(biased; run, async { drop(file) });
+        assert_eq!(output, Ok("ran\n".to_owned()));
+    }
 }
