@@ -284,7 +284,7 @@ fn reset_and_join_again(cluster: &Cluster) {
     let node = cluster.worker();
     node.begin();
     node.joined();
-    node.sh(&format!("kubeadm reset -f; rm {SENTINEL}"));
+    node.sh(&format!("kubeadm reset -f; rm -f {SENTINEL}"));
     cluster.kubectl(&format!("delete node {}", node.name));
     node.begin();
     assert_eq!((node.exit_code(), node.status()["attempt"].as_u64()), (0, Some(1)));
