@@ -256,7 +256,8 @@ fn adoption(cluster: &Cluster) {
         assert_has(&output, &[if code == 0 { "had already joined" } else { "AlreadyJoinedElsewhere" }]);
         assert_eq!(look(), before);
     }
-    assert_eq!(node.status()["state"], "Succeeded");
+    // The service may have seen the sentinel go, and be verifying the node again.
+    until("the status of a joined node", 0.1, || (node.status()["state"] == "Succeeded").then_some(()));
 }
 
 fn adoption_after_a_failure(cluster: &Cluster) {
