@@ -43,7 +43,11 @@ pub async fn check_restart(root: &Root) -> Result<()> {
     if Systemd::of(root).is_none() {
         return Ok(());
     }
-    check_release(root).await?;
+    if is_held(root).await? {
+        check_voters(root).await?;
+        let held = "an upgrade has left the new kubelet stopped, and it starts only in this node's turn";
+        return Err(Failure::new(Reason::AwaitingTurn, held).hint("wait for that, or run the upgrade again"));
+    }
     if !Survey::take(root).await.has_control_plane() {
         return Ok(());
     }
@@ -65,11 +69,8 @@ pub async fn is_held(root: &Root) -> Result<bool> {
     systemd.is_held(KUBELET).await
 }
 
-/// Fails if the kubelet is being held back, and its start would restart etcd while another voter is down.
-pub async fn check_release(root: &Root) -> Result<()> {
-    if !is_held(root).await? {
-        return Ok(());
-    }
+/// For a kubelet that is being held back. Fails if its start would restart etcd while another voter is down.
+pub async fn check_voters(root: &Root) -> Result<()> {
     membership::check_other_voters(root).await.map_err(|failure| Failure {
         message: format!("{}; the new kubelet, which would restart it, stays stopped until then", failure.message),
         ..failure

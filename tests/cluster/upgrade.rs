@@ -161,7 +161,20 @@ fn voter_fails(cluster: &Cluster) {
     assert_eq!((oldest_etcd(), is_active("kubelet")), (etcd, None));
     cluster.kubectl("create cm written-meanwhile");
 
+    // The voter is back, but it is another node's turn.
+    const LEASE: &str = "lease -nkube-system kubeadm-agent-control-plane";
+    let spec = r#"{\"spec\":{\"holderIdentity\":\"cp2\",\"renewTime\":\"$(date -u +%FT%T.%6NZ)\"}}"#;
+    cluster.kubectl(&format!("patch {LEASE} --type merge -p \"{spec}\""));
     cluster.lab.run(&["start", "cp3"]);
+    node.layer("later", "extraArgs: {kubelet: {event-burst: 77}}");
+    until("the voter", 1.0, || node.try_sh("kubeadm-agent plan").1.contains("AwaitingTurn").then_some(()));
+    let (code, refusal) = node.try_sh("kubeadm-agent apply");
+    assert_has(&refusal, &["AwaitingTurn", "left the new kubelet stopped"]);
+    sleep(seconds(5.0));
+    assert_eq!((code, is_active("kubelet")), (4, None));
+    node.sh("rm /etc/kubeadm-agent/conf.d/later.yaml");
+
+    cluster.kubectl(&format!("delete {LEASE}"));
     until("the kubelet", 1.0, || is_active("kubelet"));
     node.sh(&upgrade());
     assert_upgraded(node, 1);

@@ -14,7 +14,7 @@ use crate::node::kubelet_minor;
 
 /// The Lease is left to run out, or to the run that goes on.
 async fn check_turn(root: &Root, proxies: &Proxies) -> Result<()> {
-    kubelet_minor::check_release(root).await?;
+    kubelet_minor::check_voters(root).await?;
     lease::try_take(root, proxies).await
 }
 
