@@ -53,6 +53,7 @@ pub enum Reason {
     NodeNotDrained,
     LastControlPlane,
     QuorumAtRisk,
+    DeadlineExceeded,
     /// Of a later release, found in the state after a rollback.
     #[serde(skip)]
     Unknown(&'static str),
@@ -118,6 +119,7 @@ impl Reason {
             | NodeNameTaken
             | AccessDenied
             | AwaitingTurn
+            | DeadlineExceeded
             | AddressUnavailable
             | ClusterLeftovers
             | NodeDeleted
@@ -215,6 +217,7 @@ impl Reason {
             NodeNotDrained => "run `kubectl drain` for this node first, or pass --allow-running-pods",
             QuorumAtRisk => "bring them back, or remove those that are gone for good; nothing has been changed",
             LastControlPlane => "pass --force to end the cluster",
+            DeadlineExceeded => "raise retry.deadline, and run the command again",
             Unknown(_) => "see the manual of the release that reported it",
             KubeadmFailed => "`kubeadm-agent bundle` collects kubeadm's whole output",
             HostError => "check permissions and free disk space; most commands need root",

@@ -51,6 +51,15 @@ impl Phase {
             Self::AfterHooks => "after-hooks",
         }
     }
+
+    /// What to blame if time runs out here, and nothing has been found in the way.
+    fn reason_for_delay(&self) -> Reason {
+        match self {
+            Self::BeforeHooks | Self::AfterHooks => Reason::HookFailed,
+            Self::Preflight | Self::CheckEtcd | Self::Kubeadm(_) => Reason::KubeadmFailed,
+            _ => Reason::DeadlineExceeded,
+        }
+    }
 }
 
 /// What has found a cause. Of several, the first is shown, as it is the nearest to the root.
@@ -166,14 +175,25 @@ impl<'a> Progress<'a> {
     /// What to tell if time runs out now.
     pub fn last_cause(&self) -> Failure {
         let Tracked { phase, latest, .. } = &*self.tracked.borrow();
-        self.root_cause().or(latest.clone()).unwrap_or_else(|| {
-            let is_hook = matches!(phase, Phase::BeforeHooks | Phase::AfterHooks);
-            let reason = if is_hook { Reason::HookFailed } else { Reason::KubeadmFailed };
-            Failure::new(reason, format!("still in the phase {}", phase.name()))
-        })
+        let unexplained = || Failure::new(phase.reason_for_delay(), format!("still in the phase {}", phase.name()));
+        self.root_cause().or(latest.clone()).unwrap_or_else(unexplained)
     }
 
     pub fn warn(&self, warning: &str) {
         self.publisher.note(|status| status.warn(warning));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kubeadm_is_blamed_for_a_delay_only_in_its_own_phases() {
+        assert_eq!(Phase::of_kubeadm("control-plane").reason_for_delay(), Reason::KubeadmFailed);
+        assert_eq!(Phase::AfterHooks.reason_for_delay(), Reason::HookFailed);
+        for own in [Phase::Wait, Phase::Download, Phase::ControlPlane, Phase::Kubelet, Phase::Verify] {
+            assert_eq!(own.reason_for_delay(), Reason::DeadlineExceeded);
+        }
     }
 }
