@@ -68,9 +68,8 @@ pub fn configs(
     secrets: &ClusterSecrets,
 ) -> [(&'static str, String); 3] {
     let (Endpoint(endpoint), token, key) = (endpoint, secrets.token.expose(), secrets.certificate_key.expose());
-    let with_release = |line: fn(&str) -> String| release.map(|release| line(&release.0)).unwrap_or_default();
-    let version = with_release(|release| format!("kubernetesVersion: {release}\n"));
-    let binaries = with_release(|release| format!("kubernetes:\n  version: {release}\n"));
+    // An init takes its kubernetesVersion from this, so one layer can change both.
+    let binaries = release.map(|Release(release)| format!("kubernetes:\n  version: {release}\n")).unwrap_or_default();
     let agent = format!("---\napiVersion: {API_VERSION}\nkind: {AGENT_KIND}\n{binaries}");
     let [ca, ca_key] = [&secrets.ca, secrets.ca_key.expose()].map(|pem| block_scalar::emit(pem, 4));
     let (pin, scratch) = (pki::pins(&secrets.ca).concat(), store::SCRATCH);
@@ -86,7 +85,7 @@ certificateKey: \"{key}\"
 apiVersion: {V1BETA4}
 kind: {CLUSTER}
 controlPlaneEndpoint: \"{endpoint}\"
-{version}{agent}files:
+{agent}files:
   - path: {PKI}/ca.crt
     merge: Replace
     content: {ca}  - path: {PKI}/ca.key

@@ -61,7 +61,11 @@ fn the_three_configs_fit_together_and_each_has_only_its_own_secrets() {
         assert_eq!(agent["kubernetes"]["version"], "v1.34.3");
     }
     let other = sandbox.read("other/init.yaml");
-    assert_eq!(documents(&other)[1]["kubernetesVersion"], "v1.34.3");
+    sandbox.put("later.yaml", agent_config("kubernetes: {version: v1.34.5}"));
+    for (layers, release) in [("", "v1.34.3"), (" --layer later.yaml", "v1.34.5")] {
+        let rendered = sandbox.run(&format!("render --config other/init.yaml{layers}")).ok().documents();
+        assert_eq!(rendered[1]["kubernetesVersion"], release);
+    }
     assert!([key_line, key, token.as_str().unwrap()].iter().all(|secret| !other.contains(secret)));
 }
 
