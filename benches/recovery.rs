@@ -255,7 +255,7 @@ fn long_outage(runs: usize) {
     row("long outage", &pairs.iter().map(|pair| pair.each_ref().map(&mut time)).collect::<Vec<_>>());
 }
 
-/// Plain kubeadm gives up in this trial, so it has no time.
+/// The agent alone, since the fault outlasts the trial's `etcdAPICall`.
 fn peers_blocked(runs: usize) {
     for run in 0..runs {
         let took = trial("cp-peers-blocked")(&cluster("bench", Contender::Agent), (run as f64 + 0.5) / runs as f64);

@@ -79,15 +79,32 @@ pub async fn check_members(view: &View, pki: &Path, is_member: bool) -> Result<(
         let message = format!("another node's etcd learner, {}, holds the only place for one", learner.describe());
         return Err(Failure::new(Reason::EtcdLearnerBlocked, message).hint(removal(view, pki, learner)));
     }
-    let probes = view.others.iter().filter(|member| !member.is_learner).map(|member| async move {
-        let url = if is_member { member.peer_urls.first() } else { member.client_urls.first() }?;
-        let client = Client::new(url, &Tls { trust: Trust::Anyone, identity: None }, &Proxies::default()).ok()?;
-        let error = client.tcp_probe(Duration::from_secs(2)).await.err()?;
-        let failure = Failure::new(
-            Reason::EtcdUnhealthy,
-            format!("etcd member {} cannot be reached at {url}: {error}", member.name),
-        );
-        Some(if is_member { failure } else { failure.hint(removal(view, pki, member)) })
+    let probes = voters(view).map(|voter| async move {
+        match is_member {
+            true => check_port(voter, &voter.peer_urls).await,
+            false => {
+                check_port(voter, &voter.client_urls).await.map_err(|failure| failure.hint(removal(view, pki, voter)))
+            }
+        }
     });
-    join_all(probes).await.into_iter().flatten().next().map_or(Ok(()), Err)
+    join_all(probes).await.into_iter().collect()
+}
+
+/// A new member exits at once unless one voter answers it as a peer.
+pub async fn check_any_peer(view: &View) -> Result<()> {
+    let answers = join_all(voters(view).map(|voter| check_port(voter, &voter.peer_urls))).await;
+    answers.into_iter().reduce(Result::or).unwrap_or(Ok(()))
+}
+
+fn voters(view: &View) -> impl Iterator<Item = &Member> {
+    view.others.iter().filter(|member| !member.is_learner)
+}
+
+async fn check_port(member: &Member, urls: &[String]) -> Result<()> {
+    let tls = Tls { trust: Trust::Anyone, identity: None };
+    let Some(url) = urls.first() else { return Ok(()) };
+    let Ok(client) = Client::new(url, &tls, &Proxies::default()) else { return Ok(()) };
+    client.tcp_probe(Duration::from_secs(2)).await.map(drop).map_err(|error| {
+        Failure::new(Reason::EtcdUnhealthy, format!("etcd member {} cannot be reached at {url}: {error}", member.name))
+    })
 }

@@ -172,10 +172,6 @@ impl<'a> Survey<'a> {
         starts.iter().flatten().any(|start| start.is_running())
     }
 
-    pub fn has_exited(&self, component: Component) -> bool {
-        self.latest(component).is_some_and(Container::has_exited)
-    }
-
     pub fn has_just_restarted(&self, component: Component) -> bool {
         let is_young = |container: &Container| container.created().elapsed().is_ok_and(|age| age < PROVEN);
         self.latest(component).is_some_and(|latest| latest.metadata.attempt > 0 && is_young(latest))

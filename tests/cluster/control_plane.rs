@@ -14,6 +14,7 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario("own-like-cluster-api", like_cluster_api),
         scenario("cp-learners", learners),
+        scenario("cp-no-peer-answers", no_peer_answers),
         scenario("cp-voter-cannot-start", voter_cannot_start),
         scenario("own-merged-args", merged_args),
         scenario("cp-bad-apiserver-flag", bad_apiserver_flag),
@@ -95,6 +96,19 @@ fn learners(cluster: &Cluster) {
     node.mend();
     node.forget_callers();
     node.sh("rm /etc/kubeadm-agent/conf.d/deadline.yaml; kubeadm-agent retry");
+    node.joined();
+}
+
+/// The node waits outside etcd, with the port as its cause, and does not add one learner after another.
+fn no_peer_answers(cluster: &Cluster) {
+    let node = cluster.control_plane("cp2");
+    stall_as_learner(&node);
+    node.await_file("/var/lib/etcd/removed-member-1");
+    let attempt = node.await_cause("EtcdUnhealthy", &["cp1", "2380"])["attempt"].clone();
+    sleep(seconds(8.0));
+    assert_has(node.status()["message"].as_str().unwrap(), &["cp1", "2380"]);
+    assert_eq!((cluster.members().len(), &node.status()["attempt"]), (1, &attempt));
+    node.mend();
     node.joined();
 }
 

@@ -7,7 +7,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::cluster::own_kubeconfig;
-use super::decide::{self, Certificates};
+use super::decide::{self, Certificates, Standing};
 use super::retry_plan::{self, AfterFailure, Observed};
 use super::{etcd, watch};
 use crate::base::failure::Result;
@@ -36,7 +36,11 @@ pub async fn run(cx: &Context<'_>, job: &Job, cluster: &Cluster) -> Result<Optio
         member_votes: false,
     };
     renew_if_due(cx, certificates)?;
-    let member_votes = etcd::settle(cx, job, baseline).await?;
+    let member_votes = match etcd::settle(cx, job, baseline).await? {
+        // Making way may have taken long, so the node is looked at anew.
+        Standing::Stuck => return Ok(Some(Next::Again)),
+        standing => standing == Standing::Votes,
+    };
     let own_kubeconfig = kubeconfig_to_use(cx, job).await;
     let observed =
         Observed { ours: leftovers::ours(root, baseline), kubelet_is_up: own_kubeconfig.is_some(), member_votes };

@@ -1,6 +1,6 @@
 //! A joining control plane's etcd member: followed while kubeadm works, and cleared away when it is in the way.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::time::{Instant, sleep};
 
@@ -11,7 +11,7 @@ use crate::checks::{Check, etcd, identity};
 use crate::engine::context::{Context, Next};
 use crate::engine::progress::{Phase, Source};
 use crate::format::args::Component;
-use crate::host::paths;
+use crate::host::{Root, paths};
 use crate::kubeadm::Action;
 use crate::net::etcd::is_denied;
 use crate::node::copies::Copies;
@@ -38,18 +38,18 @@ fn unhealthy(message: impl AsRef<str>) -> Failure {
     Failure::new(Reason::EtcdUnhealthy, message)
 }
 
-/// Clears away a member of ours that can never be promoted. Says whether we have one that votes.
-pub async fn settle(cx: &Context<'_>, job: &Job, baseline: &Baseline) -> Result<bool> {
+/// Clears away a member of ours that can never be promoted. Gives how ours stood before that.
+pub async fn settle(cx: &Context<'_>, job: &Job, baseline: &Baseline) -> Result<Standing> {
     let membership = Membership::new(cx.root, baseline).filter(|_| job.intent.action == Action::Join);
     let Some(membership) = membership.filter(|membership| membership.has_manifest() || membership.data().is_some())
     else {
-        return Ok(false);
+        return Ok(Standing::NotAdded);
     };
     let view = match membership.view(&endpoints(cx, job, true).await?).await {
         Ok(view) => view,
-        Err(error) if is_denied(&error) => return Ok(false),
+        Err(error) if is_denied(&error) => return Ok(Standing::NotAdded),
         // Our member may be the only one left, and can then speak for itself.
-        Err(_) if membership::local_votes(cx.root).await => return Ok(true),
+        Err(_) if membership::local_votes(cx.root).await => return Ok(Standing::Votes),
         Err(error) => return Err(unhealthy(format!("cannot list the etcd members: {error}"))),
     };
     let is_crash_looping = pods::Survey::take(cx.root).await.crash_loop(Component::Etcd, cx.started_at).is_some();
@@ -57,8 +57,23 @@ pub async fn settle(cx: &Context<'_>, job: &Job, baseline: &Baseline) -> Result<
     let standing = decide::standing(Etcd { member: member(&view), has_manifest, has_data, is_crash_looping });
     if standing == Standing::Stuck {
         retire(cx, &membership, &view).await?;
+        if view.ours.is_some() {
+            await_a_peer(cx, &membership).await;
+        }
     }
-    Ok(standing == Standing::Votes)
+    Ok(standing)
+}
+
+/// Until then a new learner would fail too, and hold the only place meanwhile.
+async fn await_a_peer(cx: &Context<'_>, membership: &Membership<'_>) {
+    while let Ok(view) = membership.view(&cx.record().etcd_endpoints).await
+        && let Err(failure) = etcd::check_any_peer(&view).await
+    {
+        cx.progress.set_cause(Source::Membership, Some(failure));
+        cx.progress.set_cause(Source::EtcdPod, None);
+        sleep(LOOK).await;
+    }
+    cx.progress.set_cause(Source::Membership, None);
 }
 
 async fn retire(cx: &Context<'_>, membership: &Membership<'_>, view: &View) -> Result<()> {
@@ -124,7 +139,7 @@ async fn endpoints(cx: &Context<'_>, job: &Job, refresh: bool) -> Result<Vec<Str
 
 /// Ends only if the attempt has to be broken off.
 pub async fn watch(cx: &Context<'_>, job: &Job, baseline: &Baseline) -> Result<Next> {
-    let (mut learner_since, mut failed_looks) = (None, 0);
+    let (mut learner_since, mut failed_looks, mut lacked_vote) = (None, 0, false);
     loop {
         sleep(LOOK).await;
         let Some(membership) = Membership::new(cx.root, baseline).filter(|_| job.intent.action == Action::Join) else {
@@ -167,6 +182,7 @@ pub async fn watch(cx: &Context<'_>, job: &Job, baseline: &Baseline) -> Result<N
             }
             Standing::NotAdded | Standing::Predecessor | Standing::CatchingUp => {}
         }
+        lacked_vote = true;
         let cause = etcd::check_members(&view, &baseline.pki, has_manifest).await.err().or(cause);
         // kubeadm would go on waiting for a dead member that has since been removed.
         let was_blocked = cx.progress.cause_from(Source::Membership).is_some();
@@ -176,8 +192,21 @@ pub async fn watch(cx: &Context<'_>, job: &Job, baseline: &Baseline) -> Result<N
         cx.progress.set_cause(Source::Membership, cause);
     }
     cx.progress.set_cause(Source::Membership, None);
-    if learner_since.is_some() && pods::Survey::take(cx.root).await.has_exited(Component::ApiServer) {
-        kubelet::restart(cx.root, "etcd is up, and the API server is waiting out a crash").await;
+    if lacked_vote {
+        wake_api_server(cx.root).await;
     }
     std::future::pending().await
+}
+
+/// One that started before its etcd may give up on it, and the kubelet would then hold its next start back.
+async fn wake_api_server(root: &Root) {
+    let voted_at = SystemTime::now();
+    while let Some(server) = pods::Survey::take(root).await.latest(Component::ApiServer)
+        && server.created() < voted_at
+    {
+        if server.has_exited() {
+            return kubelet::restart(root, "etcd is up, and the API server is waiting out a crash").await;
+        }
+        sleep(LOOK).await;
+    }
 }
