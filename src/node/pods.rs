@@ -139,6 +139,16 @@ pub fn logs(root: &Root, component: Component) -> Vec<(SystemTime, PathBuf)> {
     logs
 }
 
+/// Neither the kubelet nor the agent then holds a component's past crashes against its next start.
+pub async fn remove_exited(root: &Root, component: Component) {
+    let Ok(runtime) = runtime::connect(root, kubelet::Settings::read(root).runtime_endpoint()).await else { return };
+    let survey = Survey::take(root).await;
+    for start in survey.starts(component.program(), component.program()).into_iter().filter(|start| start.has_exited())
+    {
+        let _ = runtime.remove_container(start).await;
+    }
+}
+
 /// The node's containers at one moment.
 pub struct Survey<'a> {
     root: &'a Root,

@@ -38,6 +38,10 @@ fn unhealthy(message: impl AsRef<str>) -> Failure {
     Failure::new(Reason::EtcdUnhealthy, message)
 }
 
+async fn is_crash_looping(cx: &Context<'_>) -> bool {
+    pods::Survey::take(cx.root).await.crash_loop(Component::Etcd, cx.started_at).is_some()
+}
+
 /// Clears away a member of ours that can never be promoted. Gives how ours stood before that.
 pub async fn settle(cx: &Context<'_>, job: &Job, baseline: &Baseline) -> Result<Standing> {
     let membership = Membership::new(cx.root, baseline).filter(|_| job.intent.action == Action::Join);
@@ -52,11 +56,12 @@ pub async fn settle(cx: &Context<'_>, job: &Job, baseline: &Baseline) -> Result<
         Err(_) if membership::local_votes(cx.root).await => return Ok(Standing::Votes),
         Err(error) => return Err(unhealthy(format!("cannot list the etcd members: {error}"))),
     };
-    let is_crash_looping = pods::Survey::take(cx.root).await.crash_loop(Component::Etcd, cx.started_at).is_some();
+    let is_crash_looping = is_crash_looping(cx).await;
     let (has_manifest, has_data) = (membership.has_manifest(), membership.data().is_some());
     let standing = decide::standing(Etcd { member: member(&view), has_manifest, has_data, is_crash_looping });
     if standing == Standing::Stuck {
         retire(cx, &membership, &view).await?;
+        pods::remove_exited(cx.root, Component::Etcd).await;
         if view.ours.is_some() {
             await_a_peer(cx, &membership).await;
         }
@@ -159,8 +164,9 @@ pub async fn watch(cx: &Context<'_>, job: &Job, baseline: &Baseline) -> Result<N
             }
         };
         failed_looks = 0;
-        let crash = cx.progress.cause_from(Source::EtcdPod);
-        let facts = Etcd { member: member(&view), has_manifest, has_data, is_crash_looping: crash.is_some() };
+        // The cause stays up for a while after a start that may be the good one.
+        let is_crash_looping = cx.progress.cause_from(Source::EtcdPod).is_some() && is_crash_looping(cx).await;
+        let facts = Etcd { member: member(&view), has_manifest, has_data, is_crash_looping };
         let mut cause = None;
         match decide::standing(facts) {
             Standing::Votes => break,
