@@ -81,10 +81,10 @@ pub async fn check_members(view: &View, pki: &Path, is_member: bool) -> Result<(
     }
     let probes = voters(view).map(|voter| async move {
         match is_member {
-            true => check_port(voter, &voter.peer_urls).await,
-            false => {
-                check_port(voter, &voter.client_urls).await.map_err(|failure| failure.hint(removal(view, pki, voter)))
-            }
+            true => check_port(voter, voter.peer_urls.first()).await,
+            false => check_port(voter, voter.client_urls.first())
+                .await
+                .map_err(|failure| failure.hint(removal(view, pki, voter))),
         }
     });
     join_all(probes).await.into_iter().collect()
@@ -92,7 +92,8 @@ pub async fn check_members(view: &View, pki: &Path, is_member: bool) -> Result<(
 
 /// A new member exits at once unless one voter answers it as a peer.
 pub async fn check_any_peer(view: &View) -> Result<()> {
-    let answers = join_all(voters(view).map(|voter| check_port(voter, &voter.peer_urls))).await;
+    let probes = voters(view).flat_map(|voter| voter.peer_urls.iter().map(move |url| check_port(voter, Some(url))));
+    let answers = join_all(probes).await;
     answers.into_iter().reduce(Result::or).unwrap_or(Ok(()))
 }
 
@@ -100,9 +101,9 @@ fn voters(view: &View) -> impl Iterator<Item = &Member> {
     view.others.iter().filter(|member| !member.is_learner)
 }
 
-async fn check_port(member: &Member, urls: &[String]) -> Result<()> {
+async fn check_port(member: &Member, url: Option<&String>) -> Result<()> {
     let tls = Tls { trust: Trust::Anyone, identity: None };
-    let Some(url) = urls.first() else { return Ok(()) };
+    let Some(url) = url else { return Ok(()) };
     let Ok(client) = Client::new(url, &tls, &Proxies::default()) else { return Ok(()) };
     client.tcp_probe(Duration::from_secs(2)).await.map(drop).map_err(|error| {
         Failure::new(Reason::EtcdUnhealthy, format!("etcd member {} cannot be reached at {url}: {error}", member.name))
