@@ -53,12 +53,13 @@ impl Phase {
     }
 
     /// What to blame if time runs out here, and nothing has been found in the way.
-    fn reason_for_delay(&self) -> Reason {
-        match self {
+    pub fn overrun(&self) -> Failure {
+        let reason = match self {
             Self::BeforeHooks | Self::AfterHooks => Reason::HookFailed,
             Self::Preflight | Self::CheckEtcd | Self::Kubeadm(_) => Reason::KubeadmFailed,
             _ => Reason::DeadlineExceeded,
-        }
+        };
+        Failure::new(reason, format!("still in the phase {}", self.name()))
     }
 }
 
@@ -173,10 +174,8 @@ impl<'a> Progress<'a> {
     }
 
     /// What to tell if time runs out now.
-    pub fn last_cause(&self) -> Failure {
-        let Tracked { phase, latest, .. } = &*self.tracked.borrow();
-        let unexplained = || Failure::new(phase.reason_for_delay(), format!("still in the phase {}", phase.name()));
-        self.root_cause().or(latest.clone()).unwrap_or_else(unexplained)
+    pub fn last_cause(&self) -> Option<Failure> {
+        self.root_cause().or_else(|| self.tracked.borrow().latest.clone())
     }
 
     pub fn warn(&self, warning: &str) {
@@ -190,10 +189,10 @@ mod tests {
 
     #[test]
     fn kubeadm_is_blamed_for_a_delay_only_in_its_own_phases() {
-        assert_eq!(Phase::of_kubeadm("control-plane").reason_for_delay(), Reason::KubeadmFailed);
-        assert_eq!(Phase::AfterHooks.reason_for_delay(), Reason::HookFailed);
+        assert_eq!(Phase::of_kubeadm("control-plane").overrun().reason, Reason::KubeadmFailed);
+        assert_eq!(Phase::AfterHooks.overrun().reason, Reason::HookFailed);
         for own in [Phase::Wait, Phase::Download, Phase::ControlPlane, Phase::Kubelet, Phase::Verify] {
-            assert_eq!(own.reason_for_delay(), Reason::DeadlineExceeded);
+            assert_eq!(own.overrun().reason, Reason::DeadlineExceeded);
         }
     }
 }

@@ -109,7 +109,8 @@ async fn keep_time(cx: &Context<'_>) -> Failure {
             let _ = cx.save(|_| ());
         }
     }
-    let (cause, limit) = (cx.progress.last_cause(), GoDuration(cx.deadline.limit().unwrap_or_default()));
+    let cause = cx.progress.last_cause().unwrap_or_else(|| cx.progress.phase().overrun());
+    let limit = GoDuration(cx.deadline.limit().unwrap_or_default());
     Failure { message: format!("{} (gave up after {limit})", cause.message), ..cause }
 }
 

@@ -7,7 +7,7 @@ use tokio::time::{sleep, timeout};
 
 use super::registration::Registered;
 use super::{etcd, hooks, prepare};
-use crate::base::failure::{Reason, Result};
+use crate::base::failure::{Failure, Reason, Result};
 use crate::checks::job::Job;
 use crate::checks::verify::Expected;
 use crate::engine::context::Context;
@@ -41,7 +41,8 @@ pub async fn verify(cx: &Context<'_>, job: &Job, registered: &Registered, socket
             .await
     };
     let Ok(node) = timeout(SETTLING, verified).await else {
-        let cause = cx.progress.last_cause();
+        let unexplained = || Failure::new(Reason::KubeadmFailed, "kubeadm has ended, and its work does not show");
+        let cause = cx.progress.last_cause().unwrap_or_else(unexplained);
         // An API outage undoes none of kubeadm's work.
         if cause.reason != Reason::ApiUnreachable {
             cx.save(|state| state.node.kubeadm_succeeded = false)?;

@@ -191,6 +191,7 @@ impl Job<'_> {
 
     async fn replace_pods(&self, configuration: &Node) -> Result<()> {
         let (root, request) = (self.cx.root, self.cx.state().request.clone());
+        self.cx.progress.enter(Phase::Download);
         let mut staged =
             manifests::render(root, &request, &self.binaries.path("kubeadm"), self.asked, configuration).await?;
         let image = |text: &str| Manifest::parse(text).map(|pod| pod.image().to_owned()).unwrap_or_default();
@@ -200,7 +201,6 @@ impl Job<'_> {
             Some((old, new)) if new != old.image() => back_up_etcd(root, &old).await?,
             _ => {}
         }
-        self.cx.progress.enter(Phase::Download);
         pull(root, staged.values().map(|text| image(text)).collect()).await?;
 
         let mut files = Files::lock(root).await?;
