@@ -43,11 +43,7 @@ pub async fn check_restart(root: &Root) -> Result<()> {
     if Systemd::of(root).is_none() {
         return Ok(());
     }
-    if is_held(root).await? {
-        check_voters(root).await?;
-        let held = "an upgrade has left the new kubelet stopped, and it starts only in this node's turn";
-        return Err(Failure::new(Reason::AwaitingTurn, held).hint("wait for that, or run the upgrade again"));
-    }
+    check_not_held(root).await?;
     if !Survey::take(root).await.has_control_plane() {
         return Ok(());
     }
@@ -67,6 +63,15 @@ pub async fn check_restart(root: &Root) -> Result<()> {
 pub async fn is_held(root: &Root) -> Result<bool> {
     let Some(systemd) = Systemd::of(root) else { return Ok(false) };
     systemd.is_held(KUBELET).await
+}
+
+pub async fn check_not_held(root: &Root) -> Result<()> {
+    if !is_held(root).await? {
+        return Ok(());
+    }
+    check_voters(root).await?;
+    let held = "an upgrade has left the new kubelet stopped, and it starts only in this node's turn";
+    Err(Failure::new(Reason::AwaitingTurn, held).hint("wait for that, or run the upgrade again"))
 }
 
 /// For a kubelet that is being held back. Fails if its start would restart etcd while another voter is down.

@@ -172,6 +172,8 @@ fn voter_fails(cluster: &Cluster) {
     assert_has(&refusal, &["AwaitingTurn", "left the new kubelet stopped"]);
     sleep(seconds(5.0));
     assert_eq!((code, is_active("kubelet")), (4, None));
+    node.layer("later", "extraArgs: {scheduler: {v: 3}}\nretry: {deadline: 2s}");
+    assert_has(&node.try_sh("kubeadm-agent apply").1, &["left the new kubelet stopped"]);
     node.sh("rm /etc/kubeadm-agent/conf.d/later.yaml");
 
     cluster.kubectl(&format!("delete {LEASE}"));

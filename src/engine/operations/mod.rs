@@ -15,6 +15,7 @@ use super::progress::Phase;
 use crate::base::failure::Result;
 use crate::config::inputs::Config;
 use crate::files::Files;
+use crate::node::kubelet_minor;
 
 fn start_deadline(cx: &Context) -> Config {
     // After a reboot there is no status until this.
@@ -27,6 +28,8 @@ fn start_deadline(cx: &Context) -> Config {
 /// Also ends an apply that a crash has interrupted: the API may be down until then.
 async fn begin(cx: &Context<'_>) -> Result<Config> {
     let config = start_deadline(cx);
+    // A turn of ours would end by giving up the Lease, which the kubelet's guard takes under the same name.
+    kubelet_minor::check_not_held(cx.root).await?;
     lock_files(cx).await?.recover().await?;
     Ok(config)
 }
