@@ -22,9 +22,8 @@ const ETCD: &str = "etcd.service";
 const RUNTIMES: [&str; 4] = ["containerd.service", "crio.service", "docker.service", "cri-docker.service"];
 
 /// What to do if the kubelet that would start has a new minor version, and so would restart the control plane.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum NewKubelet {
-    #[default]
     Refuse,
     /// The files are written, and it reads them whenever someone starts it.
     LeaveUnstarted,

@@ -7,13 +7,12 @@ use crate::engine::apply::Wanted;
 use crate::engine::context::{Context, Next};
 use crate::engine::progress::Phase;
 use crate::engine::verify;
-use crate::files::Files;
 
 pub async fn round(cx: &Context<'_>, layers: Vec<Input>) -> Result<Next> {
     let config = super::begin(cx).await?;
     cx.progress.enter(Phase::Wait);
     let apply = async {
-        let mut files = Files::lock(cx.root).await?;
+        let mut files = super::lock_files(cx).await?;
         let wanted = Wanted::read(cx.root, &files, async |_| Ok(layers)).await?;
         let planned = wanted.checked_plan(cx.root, &files).await?;
         cx.progress.enter(Phase::ControlPlane);
