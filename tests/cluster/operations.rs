@@ -147,6 +147,8 @@ fn turns_and_leave(cluster: &Cluster) {
     let [first, second, third] = &nodes;
     assert_refused(first, "kubeadm-agent leave", &["LastControlPlane"]);
     first.sh("mv /etc/kubernetes/manifests/kube-apiserver.yaml /root");
+    // Or `leave` could take the Lease at the server's last moment, and have to let it run out.
+    until("the API server's end", 0.2, || (first.try_sh("curl -skm5 https://127.0.0.1:6443").0 == 7).then_some(()));
     let (code, _) = first.try_sh("kubeadm-agent leave");
     first.sh("mv /root/kube-apiserver.yaml /etc/kubernetes/manifests");
     assert!(code != 0 && first.has("/var/lib/etcd/member") && first.has("/etc/kubernetes/pki/ca.key"));
