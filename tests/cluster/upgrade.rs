@@ -180,6 +180,13 @@ fn voter_fails(cluster: &Cluster) {
     until("the kubelet", 1.0, || is_active("kubelet"));
     node.sh(&upgrade());
     assert_upgraded(node, 1);
+    // A run that ends meanwhile leaves the Lease to the restart that the guard has set off.
+    let lease: serde_json::Value = serde_json::from_str(&cluster.kubectl(&format!("get {LEASE} -ojson"))).unwrap();
+    let second = |time: &serde_json::Value| time.as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_second();
+    let spec = &lease["spec"];
+    let lasts = if spec["holderIdentity"] == "cp1" { spec["leaseDurationSeconds"].as_i64().unwrap() } else { 0 };
+    let started = second(&lease["metadata"]["annotations"]["kubeadm-agent/kubelet-started"]);
+    assert!(second(&spec["renewTime"]) + lasts >= started + 120, "{lease}");
     assert!(!node.sh("systemctl list-units --all").contains("kubeadm-agent-holds"));
 }
 

@@ -15,6 +15,18 @@ pub fn holder(lease: &Json, now: Timestamp) -> Option<&str> {
     lease["spec"]["holderIdentity"].as_str().filter(|holder| !holder.is_empty() && now.duration_since(renewed) < lasts)
 }
 
+/// On the Lease: when its holder started a new kubelet that had been held back.
+pub const KUBELET_STARTED: &str = "kubeadm-agent/kubelet-started";
+const RESTART_SECONDS: i64 = 120;
+
+/// For how long the control plane may still be restarting under such a kubelet.
+pub fn rest_of_restart(lease: &Json, now: Timestamp) -> Option<Duration> {
+    let started: Timestamp = lease["metadata"]["annotations"][KUBELET_STARTED].as_str()?.parse().ok()?;
+    // The time may be of a clock that was ahead.
+    let passed = now.duration_since(started).as_secs().abs();
+    (passed < RESTART_SECONDS).then(|| Duration::from_secs((RESTART_SECONDS - passed).unsigned_abs()))
+}
+
 /// What is known when neither this node's API server nor the cluster's endpoint gives the Lease.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct NoApi {
@@ -74,6 +86,15 @@ mod tests {
             [holder(&lease("a"), at(59)), holder(&lease("a"), at(60)), holder(&lease(""), at(1))],
             [Some("a"), None, None]
         );
+    }
+
+    #[test]
+    fn a_lease_outlasts_the_restart_that_a_new_kubelet_brings() {
+        let lease = json!({"metadata": {"annotations": {KUBELET_STARTED: "1970-01-01T01:00:00Z"}}});
+        let rest =
+            |lease, second| rest_of_restart(lease, Timestamp::from_second(second).unwrap()).map(|rest| rest.as_secs());
+        assert_eq!([3600, 3719, 3720, 0].map(|second| rest(&lease, second)), [Some(120), Some(1), None, None]);
+        assert_eq!(rest(&json!({}), 3600), None);
     }
 
     #[test]

@@ -15,7 +15,7 @@ use crate::node::kubelet_minor;
 /// The Lease is left to run out, or to the run that goes on.
 async fn check_turn(root: &Root, proxies: &Proxies) -> Result<()> {
     kubelet_minor::check_voters(root).await?;
-    lease::try_take(root, proxies).await
+    lease::take_for_kubelet(root, proxies).await
 }
 
 /// Starts it, or fails if it has to stay stopped. Says whether it was held.

@@ -24,24 +24,39 @@ const LASTS: Duration = Duration::from_secs(300);
 const RENEWED_EVERY: Duration = Duration::from_secs(20);
 const ASKED_EVERY: Duration = Duration::from_secs(1);
 
-/// Writes `holder` into the Lease unless another node than `own` holds it. Gives that node.
-async fn write(client: &Client, own: &str, holder: &str) -> Result<Option<String>, http::Error> {
+#[derive(Clone, Copy, PartialEq)]
+enum Claim {
+    Turn,
+    /// The control plane restarts after this, whether or not a run is there to wait for it.
+    KubeletStart,
+    Done,
+}
+
+/// Writes the claim into the Lease unless another node than `own` holds it. Gives that node.
+async fn write(client: &Client, own: &str, claim: Claim) -> Result<Option<String>, http::Error> {
     let (path, now) = (format!("{LEASES}/{NAME}"), Timestamp::now());
     let lease = kube::if_found(client.get_json(&path).await)?;
     if let Some(other) = lease.as_ref().and_then(|lease| decide::holder(lease, now)).filter(|other| *other != own) {
         return Ok(Some(other.to_owned()));
     }
-    let spec =
-        json!({"holderIdentity": holder, "leaseDurationSeconds": LASTS.as_secs(), "renewTime": format!("{now:.6}")});
-    let mut new =
-        json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": NAME}, "spec": spec});
-    let written = match lease {
-        None if holder.is_empty() => Ok(()),
-        None => client.send(client.request(reqwest::Method::POST, LEASES).json(&new)).await.map(drop),
-        Some(mut lease) => {
-            new["metadata"] = lease["metadata"].take();
-            kube::replace(client, &path, &new).await
-        }
+    let exists = lease.is_some();
+    let mut lease =
+        lease.unwrap_or(json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": NAME}}));
+    let (holder, lasts) = match claim {
+        Claim::Done => decide::rest_of_restart(&lease, now).map_or(("", LASTS), |rest| (own, rest)),
+        Claim::Turn | Claim::KubeletStart => (own, LASTS),
+    };
+    lease["spec"] =
+        json!({"holderIdentity": holder, "leaseDurationSeconds": lasts.as_secs(), "renewTime": format!("{now:.6}")});
+    if claim == Claim::KubeletStart {
+        lease["metadata"]["annotations"][decide::KUBELET_STARTED] = now.to_string().into();
+    }
+    let written = if exists {
+        kube::replace(client, &path, &lease).await
+    } else if holder.is_empty() {
+        Ok(())
+    } else {
+        client.send(client.request(reqwest::Method::POST, LEASES).json(&lease)).await.map(drop)
     };
     match written {
         Err(error) if error.fault == Fault::Status(409) => Ok(Some("another control plane".to_owned())),
@@ -49,9 +64,9 @@ async fn write(client: &Client, own: &str, holder: &str) -> Result<Option<String
     }
 }
 
-async fn take(root: &Root, proxies: &Proxies) -> Result<Option<String>, Obstacle> {
+async fn claim(root: &Root, proxies: &Proxies, claim: Claim) -> Result<Option<String>, Obstacle> {
     let own = kubelet::node_name(root);
-    health::call_as_admin(root, proxies, async |client| write(client, &own, &own).await).await
+    health::call_as_admin(root, proxies, async |client| write(client, &own, claim).await).await
 }
 
 fn held_by(other: &str) -> Failure {
@@ -59,15 +74,15 @@ fn held_by(other: &str) -> Failure {
 }
 
 /// Fails only if another node is known to hold it.
-pub async fn try_take(root: &Root, proxies: &Proxies) -> Result<()> {
-    take(root, proxies).await.ok().flatten().map_or(Ok(()), |other| Err(held_by(&other)))
+pub async fn take_for_kubelet(root: &Root, proxies: &Proxies) -> Result<()> {
+    claim(root, proxies, Claim::KubeletStart).await.ok().flatten().map_or(Ok(()), |other| Err(held_by(&other)))
 }
 
 async fn acquire(cx: &Context<'_>, proxies: &Proxies) {
     let mut answered = Instant::now();
     loop {
         let asked = Instant::now();
-        match take(cx.root, proxies).await {
+        match claim(cx.root, proxies, Claim::Turn).await {
             Ok(None) => break,
             Ok(Some(other)) => {
                 answered = Instant::now();
@@ -100,7 +115,7 @@ pub async fn holding<T>(cx: &Context<'_>, proxies: &Proxies, work: impl Future<O
         loop {
             sleep(RENEWED_EVERY).await;
             // Our own API server is down for a part of the work.
-            let _ = take(cx.root, proxies).await;
+            let _ = claim(cx.root, proxies, Claim::Turn).await;
         }
     };
     let result = tokio::select! {
@@ -114,8 +129,6 @@ pub async fn holding<T>(cx: &Context<'_>, proxies: &Proxies, work: impl Future<O
 /// If it cannot be released, it runs out.
 pub async fn release(root: &Root, proxies: &Proxies) {
     if root.at(paths::ADMIN_CONF).exists() {
-        let own = kubelet::node_name(root);
-        let released = health::call_as_admin(root, proxies, async |client| write(client, &own, "").await);
-        let _ = timeout(http::REQUEST_LIMIT, released).await;
+        let _ = timeout(http::REQUEST_LIMIT, claim(root, proxies, Claim::Done)).await;
     }
 }

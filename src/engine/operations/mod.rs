@@ -28,7 +28,7 @@ fn start_deadline(cx: &Context) -> Config {
 /// Also ends an apply that a crash has interrupted: the API may be down until then.
 async fn begin(cx: &Context<'_>) -> Result<Config> {
     let config = start_deadline(cx);
-    // A turn of ours would end by giving up the Lease, which the kubelet's guard takes under the same name.
+    // The kubelet's guard takes the Lease under the same name, so a turn of ours would not keep it out.
     kubelet_minor::check_not_held(cx.root).await?;
     lock_files(cx).await?.recover().await?;
     Ok(config)
