@@ -13,7 +13,7 @@ use crate::kubeadm::images;
 use crate::net::cri::Container;
 use crate::net::http::{Client, Tls, Trust};
 use crate::node::pods::{self, Manifest, Survey};
-use crate::node::{health, kubelet, kubelet_minor, membership, runtime};
+use crate::node::{health, kubelet_minor, membership, runtime};
 
 /// Sets a static pod's name apart from a unit's.
 pub const PREFIX: &str = "pod/";
@@ -86,7 +86,7 @@ impl Pod {
     }
 
     async fn stop(&self, root: &Root) {
-        let Ok(runtime) = runtime::connect(root, kubelet::Settings::read(root).runtime_endpoint()).await else {
+        let Ok(runtime) = runtime::of_kubelet(root).await else {
             return;
         };
         let old = self.old(root).await;

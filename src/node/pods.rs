@@ -141,7 +141,7 @@ pub fn logs(root: &Root, component: Component) -> Vec<(SystemTime, PathBuf)> {
 
 /// Neither the kubelet nor the agent then holds a component's past crashes against its next start.
 pub async fn remove_exited(root: &Root, component: Component) {
-    let Ok(runtime) = runtime::connect(root, kubelet::Settings::read(root).runtime_endpoint()).await else { return };
+    let Ok(runtime) = runtime::of_kubelet(root).await else { return };
     let survey = Survey::take(root).await;
     for start in survey.starts(component.program(), component.program()).into_iter().filter(|start| start.has_exited())
     {
@@ -158,9 +158,7 @@ pub struct Survey<'a> {
 
 impl<'a> Survey<'a> {
     pub async fn take(root: &'a Root) -> Self {
-        let settings = kubelet::Settings::read(root);
-        let list = async { runtime::connect(root, settings.runtime_endpoint()).await.ok()?.containers().await.ok() };
-        let mut containers = list.await;
+        let mut containers = async { runtime::of_kubelet(root).await.ok()?.containers().await.ok() }.await;
         containers.iter_mut().for_each(|containers| containers.sort_by_key(Container::created));
         Self { root, containers }
     }

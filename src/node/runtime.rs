@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
+use super::kubelet;
 use crate::base::failure::{Failure, Reason, Result};
 use crate::base::logs;
 use crate::host::Root;
@@ -55,6 +56,11 @@ pub async fn connect(root: &Root, configured: Option<&str>) -> Result<Runtime> {
     Err(unavailable("runs, but does not serve CRI v1").hint(
         "take \"cri\" out of disabled_plugins in containerd's config.toml, or see in its log why the plugin failed",
     ))
+}
+
+/// The one that the kubelet's settings name.
+pub async fn of_kubelet(root: &Root) -> Result<Runtime> {
+    connect(root, kubelet::Settings::read(root).runtime_endpoint()).await
 }
 
 /// Starts and removes a pod sandbox. Gives a warning if a worker cannot pull the sandbox image yet.

@@ -149,7 +149,7 @@ async fn stop_node(root: &Root) -> Result<()> {
         systemd.control(&["stop", KUBELET]).await?;
     }
     let pods = Survey::take(root).await;
-    if let Ok(runtime) = runtime::connect(root, kubelet::Settings::read(root).runtime_endpoint()).await {
+    if let Ok(runtime) = runtime::of_kubelet(root).await {
         for container in Component::CONTROL_PLANE.into_iter().rev().filter_map(|component| pods.latest(component)) {
             let _ = runtime.stop(container, Duration::ZERO).await;
         }

@@ -297,7 +297,7 @@ async fn back_up_etcd(root: &Root, pod: &Manifest) -> Result<()> {
 }
 
 async fn pull(root: &Root, images: Vec<String>) -> Result<()> {
-    let runtime = runtime::connect(root, kubelet::Settings::read(root).runtime_endpoint()).await?;
+    let runtime = runtime::of_kubelet(root).await?;
     let present = runtime.image_names().await.unwrap_or_default();
     let pull = async |image: &String| {
         let failed =
