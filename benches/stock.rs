@@ -7,6 +7,8 @@
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/cluster/lab.rs"]
 mod lab;
+#[path = "../tests/cluster/members.rs"]
+mod members;
 #[path = "../tests/cluster/mirror.rs"]
 mod mirror;
 
@@ -90,16 +92,16 @@ fn run(cluster: &Cluster, role: &str, way: Way) -> Run {
         let script = "awk '/VmHWM/ {print $2}' /proc/$(systemctl show -P MainPID kubeadm-agent)/status";
         peak_megabytes = node.sh(script).trim().parse::<f64>().unwrap() * 1024.0 / 1e6;
     }
+    if role == "control-plane" {
+        members::discard_cp2(node);
+    }
     Run { seconds, peak_megabytes }
 }
 
-/// The ways take turns. A control plane adds an etcd member, so each gets a new cluster.
+/// The ways take turns, each on a fresh node of one cluster.
 fn compare(version: &str, role: &str, total: u32, runs: usize) {
-    let shared = (role == "worker").then(|| cluster(version, total));
-    let once = |way| match &shared {
-        Some(cluster) => run(cluster, role, way),
-        None => run(&cluster(version, total), role, way),
-    };
+    let cluster = cluster(version, total);
+    let once = |way| run(&cluster, role, way);
     let results: Vec<_> = (0..runs).map(|_| [Way::Recipe, Way::ParallelPulls, Way::Agent].map(once)).collect();
     let [recipe, parallel, agent] = [0, 1, 2].map(|way| {
         let times = results.iter().map(|runs| runs[way].seconds);

@@ -4,6 +4,7 @@ use std::thread::sleep;
 
 use crate::crashes::tear;
 use crate::lab::{Cluster, Node, SENTINEL, assert_has, seconds, until};
+use crate::members::{member_at, remove_member};
 use crate::trials::{stall_as_learner, with_cas_on_disk};
 use crate::upgrade::assert_refused;
 use crate::{Scenario, scenario};
@@ -24,18 +25,6 @@ pub fn all() -> Vec<Scenario> {
         scenario("own-external-etcd", external_etcd),
         scenario("own-ipv6", ipv6),
     ]
-}
-
-fn member_at(cluster: &Cluster, address: &str) -> Option<serde_json::Value> {
-    cluster.members().into_iter().find(|member| member["peerURLs"][0].as_str().unwrap().contains(address))
-}
-
-pub fn remove_member(cluster: &Cluster, address: &str) {
-    let id = format!("{:x}", member_at(cluster, address).unwrap()["ID"].as_u64().unwrap());
-    until("the removal", 1.0, || {
-        cluster.lab.output(&["etcdctl", "member", "remove", &id], b"");
-        member_at(cluster, address).is_none().then_some(())
-    });
 }
 
 pub fn command_line(node: &Node, program: &str) -> String {

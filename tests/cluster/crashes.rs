@@ -149,9 +149,6 @@ fn control_plane_sweep(cluster: &Cluster) {
         let members = cluster.members();
         assert!(members.len() == 2 && members.iter().all(|member| member["isLearner"] != true), "{members:?}");
         cluster.lab.run(&["etcdctl", "endpoint", "health", "--cluster"]);
-        crate::control_plane::remove_member(cluster, "10.77.0.12");
-        drop(node);
-        cluster.kubectl("delete node cp2");
-        cluster.kubectl("delete pods -nkube-system --force --field-selector spec.nodeName=cp2");
+        crate::members::discard_cp2(node);
     }
 }

@@ -1,7 +1,7 @@
 //! A node's life after its first join: what is on the node counts for more than stored state, and every run ends.
 
-use crate::control_plane::remove_member;
 use crate::lab::{CONFIG, Cluster, Node, SENTINEL, TOKEN, until};
+use crate::members::remove_member;
 use crate::safety::{KUBELET_LAYER, agent_config, join, kubelet_layer, reboot, worker_with};
 use crate::trials::{own_token, stall_as_learner};
 use crate::{Scenario, scenario};

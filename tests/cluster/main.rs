@@ -15,6 +15,7 @@ mod kernel;
 mod lab;
 mod life;
 mod managed;
+mod members;
 mod mirror;
 mod operations;
 mod provider;
