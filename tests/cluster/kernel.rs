@@ -162,15 +162,42 @@ fn clock(cluster: &Cluster) {
     assert_eq!((node.exit_code(), &node.status()["runId"]), (0, &run));
 }
 
-/// An emulated control plane on a busy host misses its leases, and then restarts for ever.
+/// On slow cores an emulated control plane misses its probes and leases, and then restarts for ever.
 fn be_patient(lab: &Path) {
     let edit = |file: &str, old: &str, new: &str| {
         let text = std::fs::read_to_string(lab.join(file)).unwrap();
         assert_has(&text, &[old]);
         std::fs::write(lab.join(file), text.replace(old, new)).unwrap();
     };
-    let alone = "{extraArgs: [{name: leader-elect, value: 'false'}]}";
-    edit("configs/init.yaml", "etcd:", &format!("controllerManager: {alone}\nscheduler: {alone}\netcd:"));
+    let args = |args: &[(&str, &str)]| json!({"extraArgs": args.iter().map(|(name, value)| json!({"name": name, "value": value})).collect::<Vec<_>>()});
+    let lease = [
+        ("leader-elect-lease-duration", "20m"),
+        ("leader-elect-renew-deadline", "10m"),
+        ("leader-elect-retry-period", "20s"),
+    ];
+    let for_joins = [("controllers", "bootstrapsigner,csrapproving,csrsigning")];
+    let (manager, scheduler) = (args(&[&lease[..], &for_joins].concat()), args(&lease));
+    let etcd = args(&[("heartbeat-interval", "1000"), ("election-timeout", "10000"), ("unsafe-no-fsync", "true")]);
+    let components = format!("controllerManager: {manager}\nscheduler: {scheduler}\netcd:");
+    edit("configs/init.yaml", "etcd:", &components);
+    edit("configs/init.yaml", "imageTag:", &format!("extraArgs: {}\n    imageTag:", etcd["extraArgs"]));
+    let waits = "timeouts: {controlPlaneComponentHealthCheck: 10m, kubernetesAPICall: 5m}";
+    edit("configs/init.yaml", "skipPhases:", &format!("{waits}\npatches: {{directory: /patches}}\nskipPhases:"));
+    for (name, cpu) in
+        [("etcd", "400m"), ("kube-apiserver", "1"), ("kube-controller-manager", "200m"), ("kube-scheduler", "100m")]
+    {
+        let container = json!({
+            "name": name,
+            "startupProbe": null,
+            "livenessProbe": null,
+            "readinessProbe": null,
+            "env": [{"name": "GOGC", "value": "400"}, {"name": "GOMAXPROCS", "value": "1"}],
+            "resources": {"requests": {"cpu": cpu}},
+        });
+        let patch = json!({"spec": {"containers": [container]}});
+        let init = "  cmd_config init | cmd_init";
+        edit("lab", init, &format!("  cmd_put cp1 /patches/{name}.json <<< '{patch}'\n{init}"));
+    }
     // Two TLS handshakes a second are more than its API server can compute.
     edit("haproxy.cfg", "option httpchk GET /readyz", "");
     edit("haproxy.cfg", "check-ssl verify none inter 500ms", "inter 3s");
