@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::lab::{Cluster, Node, PROJECT, SENTINEL, agent, assert_has, until};
+use crate::lab::{Cluster, Node, PROJECT, agent, assert_has, until};
 use crate::safety::kubelet_layer;
 use crate::{Scenario, scenario};
 
@@ -117,7 +117,7 @@ fn cut_after_success(cluster: &Cluster) {
     node.sh("echo text > /var/unsynced");
     node.power_cycle(|| ());
     assert_eq!(node.sh("cat /var/unsynced 2> /dev/null || true"), "", "the page cache was not lost");
-    node.await_file(SENTINEL);
+    node.await_success();
     assert_eq!((node.sh(files), node.status()["attempt"].as_u64()), (before, Some(1)));
     assert_eq!(node.object()["status"]["nodeInfo"]["bootID"], node.read("/proc/sys/kernel/random/boot_id").trim());
     run_pod(&node);

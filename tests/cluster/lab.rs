@@ -369,6 +369,12 @@ impl Node<'_> {
         })
     }
 
+    /// The sentinel comes before the last status, so that a status of success implies it.
+    #[track_caller]
+    pub fn await_success(&self) {
+        until("a success", 0.01, || (self.has(SENTINEL) && self.status()["state"] != "Running").then_some(()));
+    }
+
     /// Waits for the sentinel and a Ready Node, checks a control plane's label and vote, and gives the moment.
     #[track_caller]
     pub fn joined(&self) -> Instant {
@@ -378,6 +384,7 @@ impl Node<'_> {
         });
         let finished = Instant::now();
         let ready = until("a Ready Node", 0.01, || self.cluster.ready_at.lock().unwrap().get(&self.name).copied());
+        self.await_success();
         if self.name.starts_with("cp") {
             assert_has(&self.cluster.kubectl("get nodes -lnode-role.kubernetes.io/control-plane"), &[&self.name]);
         }

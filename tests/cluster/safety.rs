@@ -62,7 +62,7 @@ pub fn join(node: &Node) {
 #[track_caller]
 pub fn reboot(node: &Node) {
     node.power_cycle(|| ());
-    node.await_file(SENTINEL);
+    node.await_success();
 }
 
 /// The sentinel of an earlier join is taken away, so that any found is this join's.

@@ -62,7 +62,7 @@ fn cloud_init_worker(cluster: &Cluster) {
     assert_has(&node.sh("setpriv --reuid=1000 kubeadm-agent status"), &["Succeeded"]);
 
     node.power_cycle(|| ());
-    node.await_file(SENTINEL);
+    node.await_success();
     assert_eq!(node.status()["attempt"], 1);
 }
 
